@@ -1,0 +1,3 @@
+from aks_node_agent.cli import main
+
+main()

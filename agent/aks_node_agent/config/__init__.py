@@ -1,0 +1,1 @@
+"""The typed payload model, the agent's settings and its failures."""

@@ -1,0 +1,101 @@
+"""Expected failures: one line that names the cause, a hint, and the code the platform hears."""
+
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    """AgentBaker's numbers, plus 64 and 180 to 194, which it leaves free."""
+
+    OK = 0
+    UNIT_START = 4
+    FILE_WRITE = 6
+    PACKAGE_INSTALL = 9
+    GPU_DRIVER_PACKAGE_MISSING = 10
+    CONTAINERD_INSTALL = 28
+    RUNC_INSTALL = 29
+    KUBERNETES_DOWNLOAD = 31
+    KUBELET_START = 34
+    CONTAINERD_VERSION = 39
+    CNI_DOWNLOAD = 41
+    MODPROBE = 49
+    OUTBOUND_CONNECTION = 50
+    API_SERVER_CONNECTION = 51
+    API_SERVER_DNS = 52
+    API_SERVER_AZURE_DNS = 53
+    USAGE = 64
+    VHD_MARKER_MISSING = 65
+    SEARCH_DOMAIN = 80
+    GPU_DRIVER_START = 84
+    GPU_DEVICE_PLUGIN_START = 86
+    GPU_INFOROM_CORRUPTED = 87
+    SYSCTL = 103
+    CTR_OPERATION = 119
+    KUBELET_INSTALL = 121
+    KUBECTL_INSTALL = 122
+    MANAGED_GPU_SETUP = 123
+    TIMEOUT = 124
+    DRA_DRIVER_START = 129
+    SWAP_CREATE = 130
+    SWAP_NO_SPACE = 131
+    ARTIFACT_STREAMING = 153
+    UPDATE_CA_CERTIFICATES = 161
+    SECURE_BOOTSTRAP_DOWNLOAD = 169
+    DISABLE_SSH = 172
+    SSH_PUBKEY_AUTH = 178
+    MIG_LAYOUT = 180
+    MIG_MODE = 181
+    MIG_GPU_INSTANCE = 182
+    MIG_COMPUTE_INSTANCE = 183
+    MIG_IN_USE = 184
+    NEEDS_FORCE = 185
+    REBOOT_REQUIRED = 194
+    SNAPSHOT_UPDATE_START = 202
+    KUBERNETES_INSTALL = 204
+    CREDENTIAL_PROVIDER_DOWNLOAD = 205
+    CNI_INSTALL = 206
+    REGISTRY_PULL_KUBERNETES = 207
+    REGISTRY_PULL_CREDENTIAL_PROVIDER = 208
+    REGISTRY_IDENTITY = 210
+    REGISTRY_UNREACHABLE = 211
+    REGISTRY_UNAUTHORIZED = 212
+    LOCALDNS = 216
+    SECURE_BOOTSTRAP_ENABLE = 220
+    GPU_DRIVER_UNSUPPORTED = 224
+    MANAGED_GPU_PACKAGE_MISSING = 227
+    PAUSE_IMAGE_PULL = 233
+    IMDS = 234
+    MANAGED_GPU_PACKAGE_INSTALL = 235
+    BAD_INPUT = 240
+    SECONDARY_NIC = 243
+
+
+class Failure(Exception):
+    """Something went wrong that the agent can explain, so nobody is shown a traceback.
+
+    With no `code`, the engine gives it that of the step that was running. A `transient` failure
+    may go away by itself and is retried; any other ends the run at once.
+    """
+
+    def __init__(
+        self, cause: str, code: ExitCode | None = None, *, hint: str = "", transient: bool = False
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.code = code
+        self.hint = hint
+        self.transient = transient
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return self.code or ExitCode.BAD_INPUT
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+class RebootRequired(Failure):
+    """A MIG mode change stays pending on these GPUs until the machine reboots."""
+
+    def __init__(self, cause: str, gpu_uuids: tuple[str, ...], *, hint: str = "") -> None:
+        super().__init__(cause, ExitCode.REBOOT_REQUIRED, hint=hint)
+        self.gpu_uuids = gpu_uuids

@@ -1,0 +1,65 @@
+"""The agent's own settings: a TOML file, overridden by AKS_NODE_AGENT_<NAME> variables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import click
+
+from aks_node_agent.config.failure import ExitCode, Failure
+
+SETTINGS_FILE = Path("/etc/aks-node-agent/agent.toml")
+VARIABLE_PREFIX = "AKS_NODE_AGENT_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    imds_url: str = ""
+    """Empty means Azure's own address on an Azure VM, and no IMDS anywhere else."""
+    state_dir: str = "/var/lib/aks-node-agent"
+    run_dir: str = "/run/aks-node-agent"
+    reboot: Literal["auto", "never"] = "auto"
+    mig_concurrent: bool = True
+    """Work on all GPUs at once. Some drivers slow down under concurrent calls."""
+    nvml_timeout: float = 60
+    """Seconds after which one NVML call counts as hung."""
+
+
+def load_settings(environment: Mapping[str, str], file: Path = SETTINGS_FILE) -> Settings:
+    types = {field.name: field.type for field in fields(Settings)}
+    given = {name: (value, f"{file}: {name}") for name, value in _read(file).items()}
+    if unknown := sorted(given.keys() - types.keys()):
+        raise Failure(
+            f"{file}: unknown setting {unknown[0]!r}",
+            ExitCode.BAD_INPUT,
+            hint=f"The settings are {', '.join(types)}.",
+        )
+    for name in types:
+        if (variable := VARIABLE_PREFIX + name.upper()) in environment:
+            given[name] = (environment[variable], variable)
+    return Settings(**{name: _convert(types[name], *given[name]) for name in given})
+
+
+def _read(file: Path) -> dict[str, object]:
+    if not file.exists():
+        return {}
+    import tomli
+
+    try:
+        return tomli.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise Failure(f"{file}: {error}", ExitCode.BAD_INPUT) from error
+
+
+def _convert(kind: object, value: object, origin: str) -> Any:
+    converters: dict[type, Any] = {
+        str: click.STRING,
+        bool: click.BOOL,
+        float: click.FloatRange(min=0, min_open=True),
+    }
+    converter = converters[kind] if isinstance(kind, type) else click.Choice(get_args(kind))
+    try:
+        return converter.convert(str(value), None, None)
+    except click.BadParameter as error:
+        raise Failure(f"{origin}: {error.message}", ExitCode.BAD_INPUT) from error

@@ -1,0 +1,1 @@
+"""Compares steps with the machine, applies what differs and reads it back."""

@@ -1,0 +1,87 @@
+"""Runs programs from argument lists, never through a shell, and always with a time limit."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from aks_node_agent.config.failure import Failure
+
+# The same for the daemon and for an operator's `apply`, whatever their own PATH holds.
+SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin"
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    timeout: float
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    stdin: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int = 0
+    stdout: str = ""
+    stderr: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    @property
+    def complaint(self) -> str:
+        """The end of what the program said, on one line."""
+        lines = (self.stderr.strip() or self.stdout.strip()).splitlines()
+        return "; ".join(line.strip() for line in lines[-3:] if line.strip())[-600:]
+
+
+Runner = Callable[[Command], Result]
+
+
+class CommandFailed(Failure):
+    def __init__(self, argv: tuple[str, ...], result: Result) -> None:
+        said = f": {result.complaint}" if result.complaint else ""
+        super().__init__(f"{_name(argv)} exited with {result.status}{said}", transient=True)
+        self.result = result
+
+
+class ProgramMissing(Failure):
+    def __init__(self, program: str) -> None:
+        super().__init__(f"{program} is not installed", hint="Add it to the image.")
+
+
+def run_process(command: Command) -> Result:
+    environment = {**os.environ, "PATH": SEARCH_PATH, "LC_ALL": "C.UTF-8", **command.environment}
+    # Only the daemon itself may speak for its unit.
+    environment.pop("NOTIFY_SOCKET", None)
+    try:
+        process = subprocess.Popen(
+            command.argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+    except FileNotFoundError as error:
+        raise ProgramMissing(command.argv[0]) from error
+    with process:
+        try:
+            stdout, stderr = process.communicate(command.stdin, timeout=command.timeout)
+        except subprocess.TimeoutExpired as error:
+            cause = f"{_name(command.argv)} did not finish within {command.timeout:.0f} s"
+            raise Failure(cause, transient=True) from error
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    return Result(process.returncode, stdout, stderr)
+
+
+def _name(argv: tuple[str, ...]) -> str:
+    return "`" + " ".join(argv[:5]) + (" ...`" if len(argv) > 5 else "`")

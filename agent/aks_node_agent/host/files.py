@@ -1,0 +1,134 @@
+"""The machine's files, under a root directory. Every write is atomic and durable."""
+
+import contextlib
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+@dataclass(frozen=True)
+class Files:
+    """Paths going in and coming out are absolute as the node sees them, whatever the root is."""
+
+    root: Path
+
+    def path(self, name: str) -> Path:
+        return self.root / os.path.normpath(f"/{name}").lstrip("/")
+
+    def exists(self, name: str) -> bool:
+        return self.path(name).exists()
+
+    def glob(self, pattern: str) -> list[str]:
+        matches = self.root.glob(pattern.lstrip("/"))
+        return sorted(f"/{match.relative_to(self.root)}" for match in matches)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self.path(name).read_bytes()
+        except _ABSENT:
+            return None
+
+    def text(self, name: str) -> str:
+        """The file's text, empty if there is no file. It can be written back byte for byte."""
+        return (self.read(name) or b"").decode(errors="surrogateescape")
+
+    def digest(self, name: str) -> str | None:
+        digest = hashlib.sha256()
+        try:
+            with self.path(name).open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        except _ABSENT:
+            return None
+        return digest.hexdigest()
+
+    def mode(self, name: str) -> int | None:
+        """The permission bits of the path itself: a link is not followed."""
+        try:
+            return stat.S_IMODE(self.path(name).lstat().st_mode)
+        except _ABSENT:
+            return None
+
+    def link_target(self, name: str) -> str | None:
+        path = self.path(name)
+        return str(path.readlink()) if path.is_symlink() else None
+
+    def write(self, name: str, content: bytes | str, mode: int = 0o644) -> None:
+        with self.replacing(name, mode) as file:
+            file.write(as_bytes(content))
+
+    @contextlib.contextmanager
+    def replacing(self, name: str, mode: int = 0o644) -> Iterator[BinaryIO]:
+        """Stream a file's new content. Readers see the old file until the block ends well."""
+        with self._staged(name) as staged:
+            descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            with os.fdopen(descriptor, "wb") as file:
+                os.fchmod(descriptor, mode)
+                yield file
+                file.flush()
+                os.fsync(descriptor)
+
+    def symlink(self, name: str, target: str) -> None:
+        with self._staged(name) as staged:
+            staged.symlink_to(target)
+
+    def hardlink(self, name: str, source: str) -> None:
+        with self._staged(name) as staged:
+            staged.hardlink_to(self.path(source))
+
+    def write_in_place(self, name: str, text: str) -> None:
+        """For /proc and /sys, whose files cannot be replaced."""
+        self.path(name).write_text(text)
+
+    def make_directory(self, name: str, mode: int = 0o755) -> None:
+        path = self.path(name)
+        _make_parents(path)
+        path.mkdir(mode, exist_ok=True)
+        path.chmod(mode)
+        _sync(path.parent)
+
+    def remove(self, name: str) -> None:
+        path = self.path(name)
+        with contextlib.suppress(*_ABSENT):
+            path.unlink()
+            _sync(path.parent)
+
+    @contextlib.contextmanager
+    def _staged(self, name: str) -> Iterator[Path]:
+        path = self.path(name)
+        _make_parents(path)
+        # A fixed name, so that the next attempt clears away what a killed one left.
+        staged = path.with_name(f".{path.name}.aks-new")
+        staged.unlink(missing_ok=True)
+        try:
+            yield staged
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+        _sync(path.parent)
+
+
+def as_bytes(content: bytes | str) -> bytes:
+    return content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
+
+
+def _make_parents(path: Path) -> None:
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            parent.mkdir(exist_ok=True)
+            parent.chmod(0o755)  # whatever the caller's umask is
+            _sync(parent.parent)
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

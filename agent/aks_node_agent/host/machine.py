@@ -1,0 +1,69 @@
+"""The handle through which everything else reaches the machine."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.settings import Settings
+from aks_node_agent.host.clock import Clock
+from aks_node_agent.host.commands import Command, CommandFailed, Result, Runner, run_process
+from aks_node_agent.host.files import Files
+from aks_node_agent.host.udev import PciDevice, scan_pci
+
+
+def _ignore(_text: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Host:
+    root: Path = Path("/")
+    settings: Settings = field(default_factory=Settings)
+    runner: Runner = run_process
+    clock: Clock = field(default_factory=Clock)
+    pci_devices: Callable[[], tuple[PciDevice, ...]] = scan_pci
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Added to every child's environment. Its proxy variables govern our own requests too."""
+    deadline: float = math.inf
+    progress: Callable[[str], None] = _ignore
+    """Tells whoever watches what a long operation is doing."""
+    warn: Callable[[str], None] = _ignore
+    """Tells the operator of something odd that does not stop the work."""
+
+    @property
+    def files(self) -> Files:
+        return Files(self.root)
+
+    @property
+    def time_left(self) -> float:
+        return self.deadline - self.clock.now()
+
+    def within(self, seconds: float) -> "Host":
+        """The same machine, with every command, request and wait ending `seconds` from now."""
+        return replace(self, deadline=min(self.deadline, self.clock.now() + seconds))
+
+    def limit(self, seconds: float) -> float:
+        """The time that one operation may take: `seconds`, or what the deadline leaves."""
+        if (left := self.time_left) <= 0:
+            raise Failure("the time for provisioning ran out", transient=True)
+        return min(seconds, left)
+
+    def sleep(self, seconds: float) -> None:
+        self.clock.sleep(max(0, min(seconds, self.time_left)))
+
+    def run(
+        self,
+        *argv: str,
+        timeout: float = 60,
+        check: bool = True,
+        stdin: str = "",
+        environment: Mapping[str, str] | None = None,
+    ) -> Result:
+        """Run a program. Arguments show in logs and in `ps`, so secrets go through `stdin`."""
+        variables = {**self.environment, **(environment or {})}
+        result = self.runner(Command(argv, self.limit(timeout), variables, stdin))
+        if check and not result.ok:
+            raise CommandFailed(argv, result)
+        return result

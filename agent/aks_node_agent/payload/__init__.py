@@ -1,0 +1,1 @@
+"""From a source, through envelopes and a dialect, to a validated NodeConfig."""

@@ -1,0 +1,1 @@
+"""One provisioning run: the lock, the candidate and accepted payloads, the reboot."""

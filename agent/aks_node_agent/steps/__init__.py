@@ -1,0 +1,1 @@
+"""The kinds of wanted state that phases are made of."""
