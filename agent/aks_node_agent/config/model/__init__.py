@@ -1,0 +1,92 @@
+"""The payload as frozen, typed values. It holds what was stated and applies no defaults."""
+
+from aks_node_agent.config.model.carried import Carried
+from aks_node_agent.config.model.cluster import (
+    ApiServerConfig,
+    AuthConfig,
+    BootstrappingAuthMethod,
+    BootstrappingConfig,
+    CloudProviderConfig,
+    ClusterConfig,
+    ClusterJoinMethod,
+    ClusterNetworkConfig,
+    CustomCloudConfig,
+    LoadBalancerConfig,
+    LoadBalancerSku,
+    ServiceAccountImagePullProfile,
+    VmType,
+)
+from aks_node_agent.config.model.gpu import GpuConfig
+from aks_node_agent.config.model.kubelet import (
+    KubeletAnonymousAuthentication,
+    KubeletAuthentication,
+    KubeletAuthorization,
+    KubeletConfig,
+    KubeletConfigFileConfig,
+    KubeletDisk,
+    KubeletWebhookAuthentication,
+    KubeletWebhookAuthorization,
+    KubeletX509Authentication,
+)
+from aks_node_agent.config.model.linux import CustomLinuxOsConfig, SysctlConfig, UlimitConfig
+from aks_node_agent.config.model.network import (
+    CustomSearchDomainConfig,
+    HttpProxyConfig,
+    ImdsRestrictionConfig,
+    LocalDnsHealthCheck,
+    LocalDnsOverrides,
+    LocalDnsProfile,
+    NetworkConfig,
+    NetworkPlugin,
+    NetworkPolicy,
+)
+from aks_node_agent.config.model.node import NodeConfig, WorkloadRuntime
+from aks_node_agent.config.model.software import ContainerdConfig, KubeBinaryConfig, RuncConfig
+from aks_node_agent.config.model.views import kubelet_file_settings, secrets_of, sysctl_settings
+
+__all__ = [
+    "ApiServerConfig",
+    "AuthConfig",
+    "BootstrappingAuthMethod",
+    "BootstrappingConfig",
+    "Carried",
+    "CloudProviderConfig",
+    "ClusterConfig",
+    "ClusterJoinMethod",
+    "ClusterNetworkConfig",
+    "ContainerdConfig",
+    "CustomCloudConfig",
+    "CustomLinuxOsConfig",
+    "CustomSearchDomainConfig",
+    "GpuConfig",
+    "HttpProxyConfig",
+    "ImdsRestrictionConfig",
+    "KubeBinaryConfig",
+    "KubeletAnonymousAuthentication",
+    "KubeletAuthentication",
+    "KubeletAuthorization",
+    "KubeletConfig",
+    "KubeletConfigFileConfig",
+    "KubeletDisk",
+    "KubeletWebhookAuthentication",
+    "KubeletWebhookAuthorization",
+    "KubeletX509Authentication",
+    "LoadBalancerConfig",
+    "LoadBalancerSku",
+    "LocalDnsHealthCheck",
+    "LocalDnsOverrides",
+    "LocalDnsProfile",
+    "NetworkConfig",
+    "NetworkPlugin",
+    "NetworkPolicy",
+    "NodeConfig",
+    "RuncConfig",
+    "ServiceAccountImagePullProfile",
+    "SysctlConfig",
+    "UlimitConfig",
+    "VmType",
+    "WorkloadRuntime",
+    "kubelet_file_settings",
+    "secrets_of",
+    "sysctl_settings",
+]

@@ -1,0 +1,123 @@
+"""How a payload field is declared.
+
+The readers, validation, the JSON Schema and the field reference all work from these declarations,
+so a new option needs no other entry.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum
+from functools import cache
+from types import MappingProxyType, NoneType, UnionType
+from typing import Any, TypeVar, get_args
+
+T = TypeVar("T")
+
+NO_ENTRIES: Mapping[str, Any] = MappingProxyType({})
+NOT_NEGATIVE = (0, 2**31 - 1)
+
+
+class Form(Enum):
+    """What a field's text, or each of its entries, has to look like."""
+
+    LINE = "one line of text"
+    WORD = "one word"
+    PATH = "an absolute path"
+    HOST = "a host name or an IP address"
+    ADDRESS = "an IP address"
+    URL = "an http or https URL"
+    SOURCE = "an http or https URL, or a registry reference"
+    PROXY = "a proxy URL"
+    DURATION = "a duration"
+    LIMIT = "a resource limit"
+    CERTIFICATES = "PEM certificates"
+    JSON = "a JSON object"
+    TOML = "TOML"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kind: Any
+    """The field's type, less any `| None`."""
+    default: Any
+    meaning: str
+    variable: str
+    """Its name in a CSE command."""
+    json_name: str
+    form: Form
+    one_of: tuple[str, ...]
+    between: tuple[int, int] | None
+    key: str
+    """Its name in the file that it is written to, where that is not `json_name`."""
+
+
+def option(
+    default: T,
+    meaning: str,
+    variable: str = "",
+    *,
+    form: Form = Form.LINE,
+    one_of: tuple[str, ...] = (),
+    between: tuple[int, int] | None = None,
+    json_name: str = "",
+    key: str = "",
+) -> T:
+    """Declare a field. `default` stands for "not stated": real defaults belong to the phases."""
+    metadata = {
+        "default": default,
+        "meaning": meaning,
+        "variable": variable,
+        "json_name": json_name,
+        "form": form,
+        "one_of": one_of,
+        "between": between,
+        "key": key,
+    }
+    return field(default_factory=lambda: default, metadata=metadata)
+
+
+@cache
+def options_of(message: type) -> tuple[Option, ...]:
+    found = []
+    for declared in fields(message):
+        kind = declared.type
+        if isinstance(kind, UnionType):
+            (kind,) = set(get_args(kind)) - {NoneType}
+        json_name = declared.metadata["json_name"] or _camel_case(declared.name)
+        found.append(Option(declared.name, kind, **{**declared.metadata, "json_name": json_name}))
+    return tuple(found)
+
+
+def is_message(kind: Any) -> bool:
+    return is_dataclass(kind) and all(declared.metadata for declared in fields(kind))
+
+
+def stated(message: object) -> Iterator[tuple[Option, Any]]:
+    """The fields of one message that the payload states, with their values."""
+    kind: type = type(message)
+    for declared in options_of(kind):
+        if (value := getattr(message, declared.name)) != declared.default:
+            yield declared, value
+
+
+def stated_leaves(message: object, prefix: str = "") -> Iterator[tuple[str, Option, Any]]:
+    """Every stated value at any depth, with its path. Lists and maps give one per entry."""
+    for declared, value in stated(message):
+        path = prefix + declared.name
+        if isinstance(value, tuple):
+            entries = {f"{path}[{index}]": entry for index, entry in enumerate(value)}
+        elif isinstance(value, Mapping):
+            entries = {f"{path}[{key!r}]": entry for key, entry in value.items()}
+        else:
+            entries = {path: value}
+        for entry_path, entry in entries.items():
+            if is_message(type(entry)):
+                yield from stated_leaves(entry, f"{entry_path}.")
+            else:
+                yield entry_path, declared, entry
+
+
+def _camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.capitalize() for word in rest)

@@ -1,0 +1,90 @@
+"""Parts of the payload in the shape in which others use them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from aks_node_agent.config.model.node import NodeConfig
+from aks_node_agent.config.model.option import is_message, stated, stated_leaves
+from aks_node_agent.config.secret import Base64Secret, Secret, encode_base64
+
+_URL_CREDENTIALS = re.compile(r"(?:^|://)([^\s/:@]*):([^\s/]\S*)@(?!sha256:)")
+_URL_QUERY = re.compile(r"://[^\s?]*\?([^\s#'\"]+)")
+# Shorter query values are dates, versions and permissions, which would hide innocent text.
+_SHORTEST_QUERY_TOKEN = 12
+
+
+def kubelet_file_settings(config: NodeConfig) -> dict[str, Any]:
+    """The stated kubelet configuration file, as kubelet spells it. A carried file is kept whole."""
+    if config.carried.kubelet_config_file:
+        whole: dict[str, Any] = json.loads(config.carried.kubelet_config_file.decoded())
+        return whole
+    return _as_kubelet_spells(config.kubelet_config.kubelet_config_file_config)
+
+
+def _as_kubelet_spells(message: object) -> dict[str, Any]:
+    settings = {}
+    for declared, value in stated(message):
+        if is_message(declared.kind):
+            value = _as_kubelet_spells(value)
+        elif isinstance(value, Mapping):
+            value = dict(value)
+        elif isinstance(value, tuple):
+            value = list(value)
+        settings[declared.key or declared.json_name] = value
+    return settings
+
+
+def sysctl_settings(config: NodeConfig) -> dict[str, str]:
+    """The stated kernel parameters by their sysctl keys, with all those of a carried file."""
+    settings = {
+        declared.key: str(int(value) if isinstance(value, bool) else value)
+        for declared, value in stated(config.custom_linux_os_config.sysctl_config)
+    }
+    return settings | parse_sysctls(config.carried.sysctl_content.text())
+
+
+def parse_sysctls(text: str) -> dict[str, str]:
+    lines = (line.strip() for line in text.split("\n"))
+    pairs = (line.partition("=") for line in lines if line and line[0] not in "#;")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def secrets_of(config: NodeConfig) -> set[str]:
+    """Every secret of the payload, in each spelling in which it may show up in a file or a log."""
+    found: set[str] = set()
+    for _, _, value in stated_leaves(config):
+        if isinstance(value, Secret):
+            found.update(_spellings(value))
+        elif isinstance(value, str):
+            found.update(secrets_in_urls(value))
+    if token := config.bootstrapping_config.tls_bootstrapping_token:
+        found.add(token.reveal().partition(".")[2])  # The part before the dot is a public id.
+    found |= {json.dumps(secret)[1:-1] for secret in found}
+    return {secret for secret in found if secret.strip()}
+
+
+def secrets_in_urls(text: str) -> Iterator[str]:
+    """Passwords and query tokens of the URLs in `text`, as written and percent-decoded."""
+    for user, password in _URL_CREDENTIALS.findall(text):
+        yield from (password, unquote(password))
+        yield encode_base64(unquote(f"{user}:{password}").encode(errors="replace"))
+    for query in _URL_QUERY.findall(text):
+        for name, _, value in (pair.partition("=") for pair in query.split("&")):
+            if name == "sig" or len(value) >= _SHORTEST_QUERY_TOKEN:
+                yield from filter(None, (value, unquote(value)))
+
+
+def _spellings(secret: Secret) -> Iterator[str]:
+    yield secret.reveal()
+    if not isinstance(secret, Base64Secret):
+        yield encode_base64(secret.reveal().encode(errors="replace"))
+        return
+    with contextlib.suppress(ValueError):
+        text = secret.decoded().decode(errors="surrogateescape").strip()
+        yield text
+        # A diff shows a key line by line.
+        yield from (line for line in text.splitlines() if len(line) > 8 and line[:5] != "-----")
