@@ -93,6 +93,12 @@ class Files:
         path.chmod(mode)
         _sync(path.parent)
 
+    def rename(self, name: str, new_name: str) -> None:
+        target = self.path(new_name)
+        _make_parents(target)
+        self.path(name).replace(target)
+        _sync(target.parent)
+
     def remove(self, name: str) -> None:
         path = self.path(name)
         with contextlib.suppress(*_ABSENT):

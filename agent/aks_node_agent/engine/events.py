@@ -1,0 +1,80 @@
+"""What happens in a run. The status, the journal and the result files are all made from these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from aks_node_agent.config.failure import Failure
+
+NodeState = Literal[
+    "waiting-for-payload",
+    "provisioning",
+    "reboot-pending",
+    "ready",
+    "degraded",
+    "failed",
+    "observing",
+]
+PhaseState = Literal["pending", "running", "done", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    source: str
+    phases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PhaseStarted:
+    phase: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+
+
+@dataclass(frozen=True)
+class StepFinished:
+    key: str
+    change: str
+    """Empty when the machine was already right."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PhaseFinished:
+    phase: str
+    state: PhaseState
+    detail: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class GpusSeen:
+    gpus: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class StateReached:
+    state: NodeState
+    failure: Failure | None = None
+    """Why the node is failed or degraded, or waits for a reboot."""
+
+
+Event = (
+    RunStarted
+    | PhaseStarted
+    | Progress
+    | Warned
+    | StepFinished
+    | PhaseFinished
+    | GpusSeen
+    | StateReached
+)
+Listener = Callable[[Event], None]

@@ -1,0 +1,65 @@
+"""What the agent owns on the machine, and which followers it still owes a refresh."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from aks_node_agent.engine import store
+from aks_node_agent.engine.step import Claim, Step
+from aks_node_agent.host.machine import Host
+
+RECORD = "ledger"
+
+
+@dataclass(frozen=True)
+class Owned:
+    phase: str
+    claim: Claim
+    permanent: bool = False
+
+
+@dataclass
+class Ledger:
+    """A follower is owed while a key that it follows stands in `changes` past its own mark.
+
+    Changes are recorded, not followers, because a follower's phase may not be built yet.
+    """
+
+    owned: dict[str, Owned] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+    answered: dict[str, int] = field(default_factory=dict)
+
+    def own(self, phase: str, step: Step) -> None:
+        if claim := step.claim:
+            self.owned[step.key] = Owned(phase, claim, step.permanent)
+
+    def note_change(self, step: Step) -> None:
+        self.changes.append(step.key)
+
+    def owes(self, step: Step) -> bool:
+        unanswered = self.changes[self.answered.get(step.key, 0) :]
+        return any(fnmatchcase(key, pattern) for key in unanswered for pattern in step.follows)
+
+    def answer(self, step: Step) -> None:
+        self.answered[step.key] = len(self.changes)
+
+    def settle(self) -> None:
+        """Every follower has had its turn."""
+        self.changes.clear()
+        self.answered.clear()
+
+    def as_record(self) -> dict[str, Any]:
+        owned = {key: {**vars(it), "claim": vars(it.claim)} for key, it in self.owned.items()}
+        return {"owned": owned, "changes": list(self.changes), "answered": dict(self.answered)}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Ledger":
+        owned = {
+            key: Owned(it["phase"], Claim(**it["claim"]), it["permanent"])
+            for key, it in record["owned"].items()
+        }
+        return cls(owned, list(record["changes"]), dict(record["answered"]))
+
+    @classmethod
+    def load(cls, host: Host) -> "Ledger":
+        return store.load(host, RECORD, cls.from_record) or cls()

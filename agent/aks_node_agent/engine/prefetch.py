@@ -1,0 +1,33 @@
+"""Runs the steps' cache-filling work beside the steps that come before them."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from threading import Thread
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.engine.step import Step
+from aks_node_agent.host.machine import Host
+
+
+class Prefetcher:
+    def __init__(self) -> None:
+        self._threads: dict[str, Thread] = {}
+
+    def start(self, host: Host, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if work := step.prefetch(host):
+                # A daemon thread, so that SIGTERM does not wait for a download.
+                thread = Thread(target=_try, args=(work,), name=step.key, daemon=True)
+                self._threads[step.key] = thread
+                thread.start()
+
+    def wait_for(self, step: Step) -> None:
+        """The work is bounded by the deadline of the host that it was given."""
+        if thread := self._threads.pop(step.key, None):
+            thread.join()
+
+
+def _try(work: Callable[[], object]) -> None:
+    # The step meets the same fault again in its turn, and reports it with its own code.
+    with contextlib.suppress(Failure, OSError):
+        work()

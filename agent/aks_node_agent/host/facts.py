@@ -1,0 +1,78 @@
+"""What phases may know of the machine. Each fact is read at most once, when first asked for."""
+
+import platform
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from aks_node_agent.host.distros import Distro, distro_of, os_release
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.udev import PciDevice
+
+if TYPE_CHECKING:
+    from aks_node_agent.host.imds import InstanceMetadata
+
+SIGNATURE = "Written by aks-node-agent"
+"""Stands in a comment of each file that we supply only where the image has none."""
+
+
+class Facts:
+    def __init__(self, host: Host, instance: "InstanceMetadata | None" = None) -> None:
+        self._host = host
+        self.settings = host.settings
+        self.instance = instance
+        """What IMDS said of this VM; None away from Azure."""
+
+    @cached_property
+    def distro(self) -> Distro:
+        return distro_of(self._host)
+
+    @cached_property
+    def os_version(self) -> str:
+        return os_release(self._host).get("VERSION_ID", "")
+
+    @cached_property
+    def arch(self) -> str:
+        return "arm64" if platform.machine() == "aarch64" else "amd64"
+
+    @cached_property
+    def kernel(self) -> str:
+        return self.text("/proc/sys/kernel/osrelease").strip()
+
+    @cached_property
+    def hostname(self) -> str:
+        return self.text("/proc/sys/kernel/hostname").strip()
+
+    @cached_property
+    def boot_id(self) -> str:
+        return self.text("/proc/sys/kernel/random/boot_id").strip()
+
+    @cached_property
+    def cgroup_v2(self) -> bool:
+        return self.exists("/sys/fs/cgroup/cgroup.controllers")
+
+    @cached_property
+    def pci_devices(self) -> tuple[PciDevice, ...]:
+        return self._host.pci_devices()
+
+    @property
+    def gpus(self) -> tuple[PciDevice, ...]:
+        return tuple(device for device in self.pci_devices if device.is_gpu)
+
+    @property
+    def nvswitches(self) -> tuple[PciDevice, ...]:
+        return tuple(device for device in self.pci_devices if device.is_nvswitch)
+
+    def exists(self, path: str) -> bool:
+        return self._host.files.exists(path)
+
+    def glob(self, pattern: str) -> list[str]:
+        return self._host.files.glob(pattern)
+
+    def text(self, path: str) -> str:
+        return self._host.files.text(path)
+
+    def image_has_unit(self, unit: str) -> bool:
+        """True for a unit file that came with the image or a package, not from us."""
+        directories = ("/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system")
+        paths = (f"{directory}/{unit}" for directory in directories)
+        return any(self.exists(path) and SIGNATURE not in self.text(path) for path in paths)

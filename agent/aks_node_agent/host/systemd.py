@@ -1,0 +1,94 @@
+"""systemd, through systemctl: it needs no bus in early boot, and it waits for its jobs."""
+
+import math
+from dataclasses import dataclass, replace
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host.machine import Host
+
+_PROPERTIES = "LoadState,ActiveState,SubState,Result,NRestarts,ExecMainStatus"
+_JOB_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class UnitState:
+    load: str
+    active: str
+    sub: str
+    result: str
+    restarts: int
+    exit_status: int
+
+    @property
+    def exists(self) -> bool:
+        return self.load != "not-found"
+
+    @property
+    def running(self) -> bool:
+        return self.active in ("active", "reloading")
+
+    @property
+    def stopped(self) -> bool:
+        return self.active in ("inactive", "failed")
+
+
+@dataclass(frozen=True)
+class Systemd:
+    host: Host
+
+    @property
+    def booted(self) -> bool:
+        return self.host.files.exists("/run/systemd/system")
+
+    def state(self, unit: str) -> UnitState:
+        shown = self.properties(unit, _PROPERTIES)
+        return UnitState(
+            shown["LoadState"],
+            shown["ActiveState"],
+            shown["SubState"],
+            shown.get("Result", ""),
+            int(shown.get("NRestarts", 0)),
+            int(shown.get("ExecMainStatus", 0)),
+        )
+
+    def properties(self, unit: str, names: str) -> dict[str, str]:
+        lines = self.host.run("systemctl", "show", f"--property={names}", unit).stdout.splitlines()
+        return {name: value for name, _, value in (line.partition("=") for line in lines)}
+
+    def enablement(self, unit: str) -> str:
+        """`enabled`, `disabled`, `masked`, `static` and so on, read from the disk."""
+        return self.host.run("systemctl", "is-enabled", unit, check=False).stdout.strip()
+
+    def set_enablement(self, verb: str, unit: str) -> None:
+        """`enable`, `disable` or `unmask`, without the slow reload that they do by default."""
+        self.host.run("systemctl", verb, "--no-reload", unit)
+
+    def job(
+        self, verb: str, unit: str, *, wait: bool = True, timeout: float = _JOB_SECONDS
+    ) -> None:
+        """`start`, `restart`, `reload` or `stop`. A failure quotes the unit's own last words."""
+        options = () if wait else ("--no-block",)
+        result = self.host.run("systemctl", verb, *options, unit, timeout=timeout, check=False)
+        if not result.ok:
+            raise Failure(
+                f"{unit} failed to {verb}: {self.last_words(unit) or result.complaint}",
+                hint=f"See `journalctl -u {unit}`.",
+                transient=True,
+            )
+
+    def reset_failed(self, unit: str) -> None:
+        self.host.run("systemctl", "reset-failed", unit)
+
+    def reload_units(self) -> None:
+        self.host.run("systemctl", "daemon-reload", timeout=_JOB_SECONDS)
+
+    def log(self, unit: str, lines: int = 50) -> list[str]:
+        """What the unit's own processes last wrote in this boot, without systemd's remarks."""
+        # Not bound by the deadline: this is how a failure at the deadline gets its cause.
+        host = replace(self.host, deadline=math.inf)
+        options = ("--boot", "--quiet", "--output=cat", f"--lines={lines}")
+        result = host.run("journalctl", *options, f"_SYSTEMD_UNIT={unit}", timeout=15, check=False)
+        return [line for line in result.stdout.splitlines() if line.strip()]
+
+    def last_words(self, unit: str) -> str:
+        return "".join(self.log(unit, 5)[-1:])[:600]

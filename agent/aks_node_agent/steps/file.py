@@ -1,0 +1,136 @@
+"""Whole files, links and directories."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from aks_node_agent.engine.step import Change, Claim, Step
+from aks_node_agent.host.files import as_bytes
+from aks_node_agent.host.machine import Host
+
+
+@dataclass(frozen=True)
+class File(Step):
+    path: str
+    content: bytes | str = field(repr=False)
+    mode: int = 0o644
+    secret: bool = False
+    """A preview says that the file changes, and never how."""
+    keep_original: bool = False
+    """The image may have its own: put that back when ours is no longer wanted."""
+
+    @property
+    def key(self) -> str:
+        return f"file:{self.path}"
+
+    @property
+    def claim(self) -> Claim:
+        digest = hashlib.sha256(as_bytes(self.content)).hexdigest()
+        return Claim("file", self.path, f"{self.mode:o}:{digest}")
+
+    def diff(self, host: Host) -> Change | None:
+        found, wanted = host.files.read(self.path), as_bytes(self.content)
+        if found == wanted and host.files.mode(self.path) == self.mode:
+            return None
+
+        def write() -> None:
+            if self.keep_original:
+                _keep_original(host, self.path)
+            host.files.write(self.path, wanted, self.mode)
+
+        def detail() -> str:
+            if found == wanted:
+                return f"mode {self.mode:04o}"
+            return "(holds secrets)" if self.secret else unified_diff(self.path, found, wanted)
+
+        return Change(f"write {self.path}", write, detail)
+
+
+@dataclass(frozen=True)
+class Absent(Step):
+    """No file or link of ours at the path. An original that `File` kept comes back."""
+
+    path: str
+
+    @property
+    def key(self) -> str:
+        return f"file:{self.path}"
+
+    def diff(self, host: Host) -> Change | None:
+        files, original = host.files, _original(host, self.path)
+
+        def restore() -> None:
+            files.write(self.path, files.read(original) or b"", files.mode(original) or 0o644)
+
+        def remove() -> None:
+            files.remove(self.path)
+            files.remove(f"{original}.none")
+
+        if files.exists(original):
+            same = files.read(original) == files.read(self.path)
+            return None if same else Change(f"restore {self.path}", restore)
+        return None if files.mode(self.path) is None else Change(f"remove {self.path}", remove)
+
+
+@dataclass(frozen=True)
+class Link(Step):
+    path: str
+    target: str
+
+    @property
+    def key(self) -> str:
+        return f"file:{self.path}"
+
+    @property
+    def claim(self) -> Claim:
+        return Claim("link", self.path, self.target)
+
+    def diff(self, host: Host) -> Change | None:
+        if host.files.link_target(self.path) == self.target:
+            return None
+        return Change(
+            f"link {self.path} to {self.target}", lambda: host.files.symlink(self.path, self.target)
+        )
+
+
+@dataclass(frozen=True)
+class Directory(Step):
+    """Never removed, since others put files in it."""
+
+    path: str
+    mode: int | None = None
+    """None accepts a directory of any mode, and makes a missing one 0755."""
+
+    @property
+    def key(self) -> str:
+        return f"directory:{self.path}"
+
+    def diff(self, host: Host) -> Change | None:
+        files = host.files
+        if files.path(self.path).is_dir() and self.mode in (None, files.mode(self.path)):
+            return None
+        return Change(
+            f"make directory {self.path}",
+            lambda: files.make_directory(self.path, self.mode or 0o755),
+        )
+
+
+def unified_diff(path: str, old: bytes | None, new: bytes) -> str:
+    import difflib
+
+    before, after = (data.decode(errors="replace").splitlines() for data in (old or b"", new))
+    source = "/dev/null" if old is None else path
+    return "\n".join(difflib.unified_diff(before, after, source, path, lineterm=""))
+
+
+def _original(host: Host, path: str) -> str:
+    return f"{host.settings.state_dir}/originals{path}"
+
+
+def _keep_original(host: Host, path: str) -> None:
+    files, original = host.files, _original(host, path)
+    if files.exists(original) or files.exists(f"{original}.none"):
+        return
+    if (content := files.read(path)) is None:
+        files.write(f"{original}.none", b"", 0o600)
+    else:
+        files.write(original, content, files.path(path).stat().st_mode & 0o7777)

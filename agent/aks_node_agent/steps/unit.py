@@ -1,0 +1,144 @@
+"""systemd units, running or stopped. Unit names are given in full: `kubelet.service`."""
+
+from dataclasses import dataclass
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.engine.retry import LOCAL, Retry
+from aks_node_agent.engine.step import Change, Claim, Step
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.steps.action import Action
+
+RELOAD_UNITS = Action(
+    "daemon-reload",
+    "reload systemd's units",
+    lambda host: Systemd(host).reload_units(),
+    follows=("file:/etc/systemd/system/*", "file:/etc/systemd/system.conf.d/*"),
+    code=ExitCode.UNIT_START,
+    retry=LOCAL,
+)
+
+
+def files_of(unit: str) -> tuple[str, str]:
+    """Patterns to follow: the unit's own file and its drop-ins."""
+    return f"file:/etc/systemd/system/{unit}", f"file:/etc/systemd/system/{unit}.d/*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UnitStep(Step):
+    code: ExitCode = ExitCode.UNIT_START
+    retry: Retry = LOCAL
+
+
+@dataclass(frozen=True)
+class Unit(_UnitStep):
+    """Enabled and running; restarted after a change to anything that it follows.
+
+    A oneshot counts as running only with RemainAfterExit=yes.
+    """
+
+    name: str
+    enable: bool = True
+    start: bool = True
+    wait: bool = True
+    """False only queues the job. Nothing is then read back, so pair it with a Check."""
+    timeout: float = 120
+    on_change: str = "restart"
+
+    @property
+    def key(self) -> str:
+        return f"unit:{self.name}"
+
+    @property
+    def prerequisites(self) -> tuple[Step, ...]:
+        return (RELOAD_UNITS,)
+
+    @property
+    def claim(self) -> Claim:
+        return Claim("unit", self.name, "running" if self.start else "")
+
+    def diff(self, host: Host) -> Change | None:
+        return self._change(host, owed=False)
+
+    def refresh(self, host: Host) -> Change | None:
+        return self._change(host, owed=True)
+
+    def _change(self, host: Host, *, owed: bool) -> Change | None:
+        systemd = Systemd(host)
+        verbs = []
+        if self.enable:
+            verbs += _ENABLING.get(systemd.enablement(self.name), [])
+        if self.start:
+            state = systemd.state(self.name)
+            if owed and not state.stopped:
+                verbs.append(self.on_change)
+            elif not state.running and (self.wait or not _under_way(systemd, self.name)):
+                verbs.append("start")
+        if not verbs:
+            return None
+        return Change(f"{' and '.join(verbs)} {self.name}", lambda: self._do(systemd, verbs))
+
+    def _do(self, systemd: Systemd, verbs: list[str]) -> None:
+        before = systemd.state(self.name)
+        if not before.exists:
+            raise Failure(f"{self.name} is not installed", hint="Add it to the image.")
+        if before.active == "failed":
+            # systemd refuses to start a unit that has hit its start limit.
+            systemd.reset_failed(self.name)
+        for verb in verbs:
+            if verb in ("enable", "unmask"):
+                systemd.set_enablement(verb, self.name)
+                if verb == "unmask":
+                    systemd.reload_units()
+            else:
+                systemd.job(verb, self.name, wait=self.wait, timeout=self.timeout)
+        if self.start and self.wait and not systemd.state(self.name).running:
+            said = systemd.last_words(self.name) or "it said nothing"
+            raise Failure(
+                f"{self.name} does not stay up: {said}",
+                hint=f"See `journalctl -u {self.name}`.",
+                transient=True,
+            )
+
+
+# By what `systemctl is-enabled` prints. Older versions print nothing for a missing unit.
+_ENABLING = {
+    "disabled": ["enable"],
+    "enabled-runtime": ["enable"],
+    "not-found": ["enable"],
+    "": ["enable"],
+    "masked": ["unmask", "enable"],
+}
+
+
+def _under_way(systemd: Systemd, unit: str) -> bool:
+    shown = systemd.properties(unit, "ActiveState,Job")
+    return shown["ActiveState"] not in ("inactive", "failed") or bool(shown.get("Job"))
+
+
+@dataclass(frozen=True)
+class Stopped(_UnitStep):
+    """Neither running, failed nor enabled. A unit that is not installed is all of that."""
+
+    name: str
+
+    @property
+    def key(self) -> str:
+        return f"unit:{self.name}"
+
+    def diff(self, host: Host) -> Change | None:
+        systemd = Systemd(host)
+        state = systemd.state(self.name)
+        enabled = state.exists and systemd.enablement(self.name) == "enabled"
+        if state.active == "inactive" and not enabled:
+            return None
+
+        def stop() -> None:
+            if enabled:
+                systemd.set_enablement("disable", self.name)
+            if not state.stopped:
+                systemd.job("stop", self.name)
+            if systemd.state(self.name).active == "failed":
+                systemd.reset_failed(self.name)
+
+        return Change(f"stop and disable {self.name}", stop)

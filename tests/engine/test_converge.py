@@ -1,0 +1,141 @@
+from dataclasses import replace
+
+import pytest
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.engine.converge import Engine
+from aks_node_agent.engine.events import Warned
+from aks_node_agent.engine.outline import Outline
+from aks_node_agent.engine.retry import Retry
+from aks_node_agent.engine.step import OnFailure
+from aks_node_agent.steps.action import Action, Check
+from aks_node_agent.steps.claims import undo
+from aks_node_agent.steps.file import File
+from aks_node_agent.steps.unit import Unit, files_of
+from aks_node_agent.steps.unit_file import drop_in
+
+SERVICE = Unit("app.service", follows=("file:/etc/app.conf", *files_of("app.service")))
+
+
+class Killed(BaseException):
+    pass
+
+
+def raising(error):
+    def probe(_host):
+        raise error
+
+    return probe
+
+
+@pytest.fixture
+def app(machine):
+    return machine.install_unit("app.service")
+
+
+def test_a_second_run_changes_nothing(machine, app):
+    steps = File("/etc/app.conf", "one"), SERVICE
+    assert machine.converge(*steps) == ["write /etc/app.conf", "enable and start app.service"]
+    assert machine.converge(*steps) == []
+    assert app.starts == 1
+
+
+def test_a_unit_restarts_only_for_what_it_follows(machine, app):
+    machine.converge(File("/etc/app.conf", "one"), SERVICE)
+    machine.converge(File("/etc/app.conf", "one"), File("/etc/other", ""), SERVICE)
+    assert app.starts == 1
+    machine.converge(File("/etc/app.conf", "two"), SERVICE)
+    assert app.starts == 2
+
+
+def test_units_are_reloaded_once_and_before_the_start(machine, app):
+    limits = drop_in("app.service", "limits.conf", {"Service": {"LimitNOFILE": "7"}})
+    machine.install_unit("other.service")
+    machine.converge(limits, SERVICE, Unit("other.service"))
+    assert app.started_with == {limits.path: limits.content}
+    assert len(machine.ran("systemctl", "daemon-reload")) == 1
+
+
+def test_a_restart_is_still_owed_after_a_kill(machine, app):
+    machine.converge(File("/etc/app.conf", "one"), SERVICE)
+    with pytest.raises(Killed):
+        machine.converge(File("/etc/app.conf", "two"), Check("kill", raising(Killed())), SERVICE)
+    assert machine.converge(File("/etc/app.conf", "two"), SERVICE) == ["restart app.service"]
+
+
+def test_what_is_no_longer_wanted_is_taken_away_and_followed(machine, app):
+    machine.put("/etc/motd", "the image's", 0o640)
+    extra = machine.install_unit("extra.service")
+    ours = File("/etc/motd", "ours", keep_original=True)
+    kept = File("/etc/kept", "", permanent=True)
+    machine.converge(File("/etc/app.conf", "one"), ours, kept, Unit("extra.service"), SERVICE)
+    assert machine.converge(SERVICE) == [
+        "stop and disable extra.service",
+        "restore /etc/motd",
+        "remove /etc/app.conf",
+        "restart app.service",
+    ]
+    assert (machine.files.text("/etc/motd"), machine.files.mode("/etc/motd")) == (
+        "the image's",
+        0o640,
+    )
+    assert (extra.active, extra.enablement) == ("inactive", "disabled")
+    assert machine.converge(SERVICE) == []
+
+
+def test_a_change_with_no_effect_fails_with_the_steps_code(machine):
+    futile = Action("x", "do x", lambda _: None, lambda _: False, code=ExitCode.MODPROBE)
+    with pytest.raises(Failure, match="do x: no effect") as caught:
+        machine.converge(futile)
+    assert caught.value.code == ExitCode.MODPROBE
+
+
+def test_a_failing_unit_is_quoted(machine, app):
+    app.fails_with = "bad config on line 3"
+    with pytest.raises(Failure, match=r"app\.service failed to start: bad config on line 3"):
+        machine.converge(SERVICE)
+    assert app.starts == 3
+
+
+def test_retries_end_at_the_deadline_with_the_steps_own_cause(machine):
+    machine.host = machine.host.within(30)
+    down = Check("api", raising(Failure("refused", transient=True)), retry=Retry(seconds=300))
+    with pytest.raises(Failure, match="refused") as caught:
+        machine.converge(replace(down, code=ExitCode.API_SERVER_CONNECTION))
+    assert caught.value.code == 51
+    assert 25 <= machine.host.clock.now() < 30
+
+
+def test_a_permanent_failure_is_not_retried(machine):
+    with pytest.raises(Failure, match="wrong"):
+        machine.converge(Check("x", raising(Failure("wrong")), retry=Retry()))
+    assert machine.host.clock.now() == 0
+
+
+def test_a_tolerated_failure_warns_and_the_run_goes_on(machine):
+    optional = Check("x", raising(Failure("no telemetry")), on_failure=OnFailure.WARN)
+    assert machine.converge(optional, File("/etc/next", "")) == ["write /etc/next"]
+    assert Warned("no telemetry") in machine.events
+
+
+def test_a_preview_lists_what_a_run_then_does(machine, app):
+    machine.converge(File("/etc/app.conf", "one"), File("/etc/old", ""), SERVICE)
+    steps = File("/etc/app.conf", "two"), SERVICE
+    engine = Engine(machine.host, machine.events.append, undo)
+    foreseen = [change.summary for _, change in engine.preview(Outline.of("test", steps))]
+    assert machine.files.text("/etc/app.conf") == "one"
+    assert foreseen == machine.converge(*steps) != []
+
+
+def test_a_damaged_ledger_is_set_aside_and_rebuilt(machine):
+    machine.put("/var/lib/aks-node-agent/ledger.json", '{"format": 1, "own')
+    machine.converge(File("/etc/app.conf", "one"))
+    assert machine.files.exists("/var/lib/aks-node-agent/ledger.json.damaged")
+    assert machine.converge() == ["remove /etc/app.conf"]
+
+
+def test_a_newer_ledger_is_refused_and_left_alone(machine):
+    machine.put("/var/lib/aks-node-agent/ledger.json", '{"format": 2}')
+    with pytest.raises(Failure, match="has format 2"):
+        machine.converge(File("/etc/app.conf", "one"))
+    assert machine.files.text("/var/lib/aks-node-agent/ledger.json") == '{"format": 2}'

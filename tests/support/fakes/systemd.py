@@ -1,0 +1,100 @@
+"""systemctl and journalctl. A unit exists once its file does, or once a test installs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aks_node_agent.host.commands import Result
+from tests.support.fakes import image, program
+
+UNIT_DIRECTORIES = ("/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system")
+
+
+@dataclass
+class FakeUnit:
+    active: str = "inactive"
+    enablement: str = "disabled"
+    starts: int = 0
+    restarts: int = 0
+    """Automatic ones, as NRestarts counts them."""
+    exit_status: int = 0
+    fails_with: str = ""
+    """Makes every start fail, with this line in the journal."""
+    log: list = field(default_factory=list)
+    on_start: Callable[[], object] = lambda: None
+    started_with: dict = field(default_factory=dict)
+    """The unit's files as systemd had loaded them at its last start."""
+
+
+class Units(dict):
+    def __missing__(self, name):
+        return self.setdefault(name, FakeUnit())
+
+
+@image
+def booted_with_systemd(machine):
+    machine.units = Units()
+    machine.loaded_unit_files = {}
+    machine.files.make_directory("/run/systemd/system")
+
+
+@program("systemctl")
+def systemctl(machine, command):
+    verb, *names = (word for word in command.argv[1:] if not word.startswith("--"))
+    if verb == "daemon-reload":
+        machine.loaded_unit_files = _unit_files(machine)
+        return None
+    if verb == "reboot":
+        return None
+    (name,) = names
+    unit = machine.units[name]
+    exists = any(machine.files.exists(f"{directory}/{name}") for directory in UNIT_DIRECTORIES)
+    if verb == "show":
+        return _show(unit, exists)
+    if not exists and verb != "stop":
+        return Result(1, "", f"Unit {name} not found.")
+    if verb == "is-enabled":
+        return Result(int(unit.enablement != "enabled"), f"{unit.enablement}\n")
+    if verb in ("enable", "disable", "unmask"):
+        unit.enablement = "enabled" if verb == "enable" else "disabled"
+        return None
+    return _job(machine, verb, name, blocking="--no-block" not in command.argv)
+
+
+@program("journalctl")
+def journalctl(machine, command):
+    return Result(0, "\n".join(machine.units[command.argv[-1].partition("=")[2]].log))
+
+
+def _job(machine, verb, name, blocking):
+    unit = machine.units[name]
+    assert verb in ("start", "restart", "try-restart", "reload", "stop", "reset-failed"), verb
+    if verb == "stop" or (verb == "reset-failed" and unit.active == "failed"):
+        unit.active = "inactive"
+    elif verb in (("restart", "try-restart") if unit.active == "active" else ("start", "restart")):
+        unit.starts += 1
+        loaded = machine.loaded_unit_files.items()
+        unit.started_with = {path: text for path, text in loaded if f"/{name}" in path}
+        unit.active = "failed" if unit.fails_with else "active"
+        if unit.fails_with:
+            unit.log.append(unit.fails_with)
+            return Result(1, "", f"Job for {name} failed.") if blocking else None
+        unit.on_start()
+    return None
+
+
+def _show(unit, exists):
+    properties = {
+        "LoadState": "loaded" if exists else "not-found",
+        "ActiveState": unit.active,
+        "SubState": {"active": "running", "inactive": "dead"}.get(unit.active, unit.active),
+        "Result": "exit-code" if unit.active == "failed" else "success",
+        "NRestarts": unit.restarts,
+        "ExecMainStatus": unit.exit_status,
+        "Job": "",
+    }
+    return Result(0, "".join(f"{name}={value}\n" for name, value in properties.items()))
+
+
+def _unit_files(machine):
+    paths = machine.files.glob("/etc/systemd/system/**/*")
+    return {path: machine.files.text(path) for path in paths if machine.files.path(path).is_file()}
