@@ -63,8 +63,15 @@ class GpusSeen:
 @dataclass(frozen=True)
 class StateReached:
     state: NodeState
-    failure: Failure | None = None
-    """Why the node is failed or degraded, or waits for a reboot."""
+    exit_code: int = 0
+    error: str = ""
+    hint: str = ""
+    transient: bool = False
+    """The cause may go away by itself, so the daemon will look again."""
+
+    @classmethod
+    def because(cls, state: NodeState, failure: Failure) -> "StateReached":
+        return cls(state, int(failure.exit_code), failure.cause, failure.hint, failure.transient)
 
 
 Event = (

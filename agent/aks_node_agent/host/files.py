@@ -86,6 +86,14 @@ class Files:
         """For /proc and /sys, whose files cannot be replaced."""
         self.path(name).write_text(text)
 
+    def append(self, name: str, text: str, mode: int = 0o640) -> None:
+        """For logs and consoles: neither atomic nor durable, and it never waits."""
+        path = self.path(name)
+        _make_parents(path)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+        with os.fdopen(os.open(path, flags, mode), "wb", buffering=0) as file:
+            file.write(as_bytes(text))
+
     def make_directory(self, name: str, mode: int = 0o755) -> None:
         path = self.path(name)
         _make_parents(path)

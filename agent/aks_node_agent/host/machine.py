@@ -1,6 +1,7 @@
 """The handle through which everything else reaches the machine."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,13 @@ from aks_node_agent.host.clock import Clock
 from aks_node_agent.host.commands import Command, CommandFailed, Result, Runner, run_process
 from aks_node_agent.host.files import Files
 from aks_node_agent.host.udev import PciDevice, scan_pci
+
+
+def agent_command() -> tuple[str, ...]:
+    """How a unit starts this same installation of the agent, be it a package or a virtualenv."""
+    if Path(__file__).is_relative_to("/usr/lib/aks-node-agent"):
+        return ("/usr/bin/aks-node-agent",)
+    return sys.executable, "-I", "-m", "aks_node_agent"
 
 
 def _ignore(_text: str) -> None:

@@ -1,0 +1,14 @@
+"""One-way messages to local sockets: the journal's, systemd's and the daemon's own."""
+
+import socket
+
+
+def send(address: str, message: bytes, *, patience: float = 2) -> bool:
+    """False if nobody took the message within `patience` seconds."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.settimeout(patience)
+        try:
+            sender.sendto(message, address)
+        except OSError:
+            return False
+    return True

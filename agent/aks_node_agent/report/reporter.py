@@ -1,0 +1,125 @@
+"""Hands each event, with its secrets hidden, to everything that reports on a run."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import datetime, timezone
+from threading import RLock
+
+from aks_node_agent.config.redaction import Redactor
+from aks_node_agent.engine import events
+from aks_node_agent.host.machine import Host
+from aks_node_agent.report.fold import fold
+from aks_node_agent.report.guest_events import write_guest_event
+from aks_node_agent.report.journal import journal_logger
+from aks_node_agent.report.lines import Line, line_for
+from aks_node_agent.report.status import Status, read_status, write_status
+from aks_node_agent.report.verdict import write_verdict
+
+PROVISION_LOG = "/var/log/azure/cluster-provision.log"
+CONSOLE = "/dev/console"
+
+Watcher = Callable[[Line], None]
+
+
+class Reporter:
+    """Use it only while holding the run lock: it owns the status file."""
+
+    def __init__(self, host: Host, watcher: Watcher | None = None) -> None:
+        self.status = read_status(host) or Status()
+        self.redact = Redactor()
+        self._host = host
+        self._watcher = watcher
+        self._journal = journal_logger(host, stderr_otherwise=watcher is None)
+        self._recent: deque[str] = deque(maxlen=60)
+        self._run_started: float | None = None
+        self._lock = RLock()  # downloads report from their own threads
+
+    @property
+    def host(self) -> Host:
+        """The machine, with its progress and warnings coming here."""
+        return replace(
+            self._host,
+            progress=lambda text: self.emit(events.Progress(text)),
+            warn=lambda text: self.emit(events.Warned(text)),
+        )
+
+    @property
+    def changes(self) -> list[str]:
+        steps = (step for phase in self.status.phases for step in phase.steps)
+        return [step["change"] for step in steps if step["change"]]
+
+    def emit(self, event: events.Event) -> None:
+        with self._lock:
+            self._record(event)
+            if not isinstance(event, events.StepFinished):
+                self._publish()
+
+    @contextlib.contextmanager
+    def concluding(self, event: events.StateReached) -> Iterator[None]:
+        """Shows the state only after the block, so whoever sees it finds the result files."""
+        with self._lock:
+            self._record(event)
+            try:
+                yield
+            finally:
+                self._publish()
+
+    def write_verdict(self, marker: str) -> None:
+        now, status = self._host.clock.now(), self.status
+        seconds = now - (now if self._run_started is None else self._run_started)
+        self._guest_event("AKS.CSE.aks-node-agent", status.headline, seconds, not status.exit_code)
+        write_verdict(self._host, status, "\n".join(self._recent), seconds, marker)
+
+    def _record(self, event: events.Event) -> None:
+        texts = {name: value for name, value in vars(event).items() if isinstance(value, str)}
+        event = type(event)(**{**vars(event), **{n: self.redact(v) for n, v in texts.items()}})
+        if isinstance(event, events.Warned) and event.text in self.status.warnings:
+            return
+        if isinstance(event, events.RunStarted):
+            self._run_started = self._host.clock.now()
+        before = self.status.running_phase
+        self.status = fold(self.status, event, self._host.clock.now())
+        phase = self.status.running_phase or before
+        name = phase.name if phase else ""
+        if line := line_for(event, name):
+            self._log(line, name)
+        match event:
+            case events.PhaseFinished(_, state, detail, seconds):
+                task = f"AKS.CSE.aks-node-agent.{name}"
+                self._guest_event(task, f"{state}: {detail}", seconds, state != "failed")
+            case events.StateReached("failed" | "degraded") if line:
+                # Azure's boot diagnostics show the serial console, with no need for SSH.
+                if self._host.files.exists(CONSOLE):
+                    with self._tolerating("the console"):
+                        self._host.files.append(CONSOLE, f"aks-node-agent: {line.text}\n")
+
+    def _log(self, line: Line, phase: str) -> None:
+        getattr(self._journal, line.level)(line.text, phase=phase, **line.fields)
+        if line.level == "debug":
+            return
+        if self._watcher:
+            self._watcher(line)
+        # Only a run writes here: an image builder's boots must leave nothing behind.
+        if self._run_started is not None:
+            self._recent.append(line.text)
+            stamp = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+            with self._tolerating(PROVISION_LOG):
+                self._host.files.append(PROVISION_LOG, f"{stamp} {line.level} {line.text}\n")
+
+    def _guest_event(self, task: str, message: str, seconds: float, ok: bool) -> None:
+        with self._tolerating("a guest-agent event"):
+            write_guest_event(self._host, task, message, seconds, ok=ok)
+
+    def _publish(self) -> None:
+        with self._tolerating("the status file"):
+            write_status(self._host, self.status)
+
+    @contextlib.contextmanager
+    def _tolerating(self, what: str) -> Iterator[None]:
+        """A full disk must not stop the report of a full disk."""
+        try:
+            yield
+        except OSError as error:
+            self._journal.debug(f"could not write {what}: {error.strerror}")
