@@ -1,10 +1,14 @@
 """PCI devices, as udev reports them."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 NVIDIA = 0x10DE
 _DISPLAY_CLASSES = (0x030000, 0x030200)
 _BRIDGE_CLASS = 0x068000
+_BURST_GAP_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,31 @@ class PciDevice:
 def scan_pci() -> tuple[PciDevice, ...]:
     import pyudev
 
-    found = []
-    for device in pyudev.Context().list_devices(subsystem="pci"):
-        vendor, model = device.properties["PCI_ID"].split(":")
-        device_class = int(device.properties["PCI_CLASS"], 16)
-        found.append(PciDevice(device.sys_name, int(vendor, 16), int(model, 16), device_class))
+    found = map(_described, pyudev.Context().list_devices(subsystem="pci"))
     return tuple(sorted(found, key=lambda device: device.address))
+
+
+def watch_gpu_driver(callback: Callable[[], object]) -> None:
+    """Call back, on a thread of its own, whenever a GPU arrives or a driver binds to one."""
+    import pyudev
+
+    monitor = pyudev.Monitor.from_netlink(pyudev.Context())
+    monitor.filter_by("pci")
+    monitor.start()
+    threading.Thread(target=relay, args=(monitor, callback), name="udev", daemon=True).start()
+
+
+def relay(monitor: Any, callback: Callable[[], object]) -> None:
+    """One call for each burst of events, since a driver that loads binds to every GPU in turn."""
+    for device in iter(monitor.poll, None):
+        if device.action in ("add", "bind") and _described(device).is_gpu:
+            while monitor.poll(_BURST_GAP_SECONDS) is not None:
+                pass
+            callback()
+
+
+def _described(device: Any) -> PciDevice:
+    # A device that is unplugged while we look has no properties left.
+    vendor, model = device.properties.get("PCI_ID", "0:0").split(":")
+    device_class = int(device.properties.get("PCI_CLASS", "0"), 16)
+    return PciDevice(device.sys_name, int(vendor, 16), int(model, 16), device_class)
