@@ -1,0 +1,142 @@
+"""The package manager. A held lock or an unreachable mirror is a transient failure."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host.commands import CommandFailed, Result
+from aks_node_agent.host.distros import distro_of
+from aks_node_agent.host.machine import Host
+
+_INSTALL_SECONDS = 900
+_UNKNOWN_PACKAGE = re.compile(
+    r"^(?:E: (?:Unable to locate package|Package .* has no installation candidate|Version .* found)"
+    r"|Error: Unable to find a match).*",
+    re.MULTILINE,
+)
+
+
+class PackageUnknown(Failure):
+    """The repositories answered, and none of them has the package."""
+
+
+@dataclass(frozen=True)
+class Packages(ABC):
+    host: Host
+
+    @abstractmethod
+    def version(self, name: str) -> str | None:
+        """The installed version with its release and no epoch. Half installed is not installed."""
+
+    @abstractmethod
+    def describe(self, file: str) -> tuple[str, str]:
+        """The name and version of the package in a file."""
+
+    @abstractmethod
+    def install(self, *names: str) -> None:
+        """From the repositories. A name may pin a version, in the package manager's spelling."""
+
+    @abstractmethod
+    def install_files(self, *files: str) -> None:
+        """Also downgrades. The repositories are asked only for dependencies that are missing."""
+
+    @abstractmethod
+    def remove(self, *names: str) -> None: ...
+
+    @property
+    def interrupted(self) -> bool:
+        """An installation was killed half way. The next one finishes it first."""
+        return False
+
+    def _run(self, *argv: str, check: bool = True) -> Result:
+        quiet = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
+        result = self.host.run(*argv, timeout=_INSTALL_SECONDS, check=False, environment=quiet)
+        if check and not result.ok:
+            if unknown := _UNKNOWN_PACKAGE.search(result.stderr):
+                raise PackageUnknown(unknown[0].partition(": ")[2], hint="Add it to the image.")
+            raise CommandFailed(argv, result)
+        return result
+
+
+class Apt(Packages):
+    _OPTIONS = (
+        "--yes",
+        "--no-install-recommends",
+        "--allow-downgrades",
+        "--allow-change-held-packages",
+        "--option=DPkg::Lock::Timeout=30",
+        "--option=Dpkg::Options::=--force-confold",
+    )
+
+    def version(self, name: str) -> str | None:
+        shown = "--showformat=${db:Status-Status} ${Version}\n"
+        words = self.host.run("dpkg-query", "--show", shown, name, check=False).stdout.split()
+        return _without_epoch(words[1]) if words[:1] == ["installed"] else None
+
+    def describe(self, file: str) -> tuple[str, str]:
+        shown = "--showformat=${Package} ${Version}"
+        name, version = self.host.run("dpkg-deb", "--show", shown, file).stdout.split()
+        return name, _without_epoch(version)
+
+    def install(self, *names: str) -> None:
+        self._finish_interrupted()
+        # By default apt only warns of a mirror that is down, and then knows no package.
+        updated = self._run("apt-get", "update", "--error-on=any", check=False)
+        try:
+            self._run("apt-get", "install", *names, *self._OPTIONS)
+        except PackageUnknown:
+            if updated.ok:
+                raise
+            raise CommandFailed(("apt-get", "update"), updated) from None
+
+    def install_files(self, *files: str) -> None:
+        self._finish_interrupted()
+        result = self._run("apt-get", "install", *files, *self._OPTIONS, check=False)
+        if not result.ok:
+            self.install(*files)
+
+    def remove(self, *names: str) -> None:
+        self._finish_interrupted()
+        self._run("apt-get", "purge", *names, *self._OPTIONS)
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self.host.files.glob("/var/lib/dpkg/updates/[0-9]*"))
+
+    def _finish_interrupted(self) -> None:
+        if self.interrupted:
+            # What this cannot configure, for want of a dependency, apt installs next.
+            self._run("dpkg", "--configure", "--pending", "--force-confold", check=False)
+
+
+class Dnf(Packages):
+    def version(self, name: str) -> str | None:
+        shown = "--queryformat=%{VERSION}-%{RELEASE}\n"
+        result = self.host.run("rpm", "--query", shown, name, check=False)
+        return result.stdout.split()[-1] if result.ok else None
+
+    def describe(self, file: str) -> tuple[str, str]:
+        shown = "--queryformat=%{NAME} %{VERSION}-%{RELEASE}"
+        name, version = self.host.run("rpm", "--query", "--package", shown, file).stdout.split()
+        return name, version
+
+    def install(self, *names: str) -> None:
+        self._run("dnf", "install", *names, "--assumeyes")
+
+    def install_files(self, *files: str) -> None:
+        if not self._run(
+            "dnf", "install", *files, "--assumeyes", "--disablerepo=*", check=False
+        ).ok:
+            self.install(*files)
+
+    def remove(self, *names: str) -> None:
+        self._run("dnf", "remove", *names, "--assumeyes", "--disablerepo=*")
+
+
+def packages_of(host: Host) -> Packages:
+    return Apt(host) if distro_of(host).package_suffix == ".deb" else Dnf(host)
+
+
+def _without_epoch(version: str) -> str:
+    return version.rpartition(":")[2]

@@ -1,0 +1,78 @@
+"""apt, dpkg, dnf and rpm.
+
+`machine.packages` holds what is installed and `machine.repository` what can be: name to version.
+A package file's text is "NAME VERSION". `machine.on_install[NAME]` plays a package's payload, and
+each line in `machine.package_errors` fails one run of apt-get or dnf.
+"""
+
+from aks_node_agent.host.commands import Result
+from tests.support.fakes import image, program
+
+
+@image
+def package_database(machine):
+    machine.packages = {}
+    machine.repository = {}
+    machine.on_install = {}
+    machine.package_errors = []
+
+
+def _operands(command):
+    return [word for word in command.argv[1:] if not word.startswith("-")]
+
+
+@program("dpkg-query")
+def dpkg_query(machine, command):
+    version = machine.packages.get(command.argv[-1])
+    return Result(0, f"installed {version}\n") if version else Result(1)
+
+
+@program("dpkg-deb")
+def dpkg_deb(machine, command):
+    return Result(0, machine.files.text(command.argv[-1]))
+
+
+@program("dpkg")
+def dpkg(machine, command):
+    assert "--configure" in command.argv
+    for journal in machine.files.glob("/var/lib/dpkg/updates/*"):
+        machine.files.remove(journal)
+
+
+@program("rpm")
+def rpm(machine, command):
+    if "--package" in command.argv:
+        return dpkg_deb(machine, command)
+    version = machine.packages.get(command.argv[-1])
+    return Result(0, f"{version}\n") if version else Result(1, "package is not installed\n")
+
+
+@program("apt-get", "dnf")
+def package_manager(machine, command):
+    verb, *wanted = _operands(command)
+    if machine.package_errors:
+        return Result(100, "", machine.package_errors.pop(0))
+    if machine.files.glob("/var/lib/dpkg/updates/*"):
+        return Result(
+            100, "", "E: dpkg was interrupted, you must manually run 'dpkg --configure -a'"
+        )
+    for word in wanted:
+        if verb in ("purge", "remove"):
+            machine.packages.pop(word, None)
+        elif found := _find(machine, word):
+            name, machine.packages[name] = found
+            machine.on_install.get(name, lambda: None)()
+        elif command.argv[0] == "dnf":
+            return Result(1, "", f"Error: Unable to find a match: {word}")
+        else:
+            return Result(100, "", f"E: Unable to locate package {word}")
+    return None
+
+
+def _find(machine, word):
+    if word.startswith("/"):
+        return machine.files.text(word).split()
+    for name, version in machine.repository.items():
+        if word in (name, f"{name}={version}", f"{name}-{version}"):
+            return name, version
+    return None
