@@ -27,3 +27,7 @@ def show_failure(failure: Failure) -> None:
     show(f"error: {failure.cause}", colour="red", err=True)
     if failure.hint:
         show(f"hint: {failure.hint}", err=True)
+
+
+def show_progress(text: str) -> None:
+    show(text, err=True)
