@@ -11,15 +11,13 @@ class GpuConfig:
         None, "Set NVIDIA GPUs up. Default: where there is one, or a MIG field.", "GPU_NODE"
     )
     config_gpu_driver: bool = option(False, "Install the driver.", "CONFIG_GPU_DRIVER_IF_NEEDED")
-    gpu_device_plugin: bool = option(
-        False, "Run the image's device plugin.", "ENABLE_GPU_DEVICE_PLUGIN_IF_NEEDED"
-    )
+    gpu_device_plugin: bool = option(False, "No effect.", "ENABLE_GPU_DEVICE_PLUGIN_IF_NEEDED")
     gpu_instance_profile: str = option(
         "", "One MIG profile, made as often as it fits.", "GPU_INSTANCE_PROFILE"
     )
     enable_amd_gpu: bool | None = option(None, "No effect.")
     managed_gpu_experience_afec_enabled: bool = option(
-        False, "The subscription has managed GPUs turned on.", "MANAGED_GPU_EXPERIENCE_AFEC_ENABLED"
+        False, "No effect.", "MANAGED_GPU_EXPERIENCE_AFEC_ENABLED"
     )
     enable_managed_gpu: bool = option(
         False, "Run the device plugin and DCGM.", "ENABLE_MANAGED_GPU"

@@ -55,7 +55,9 @@ class KubeletWebhookAuthorization:
 
 @dataclass(frozen=True)
 class KubeletAuthorization:
-    mode: str = option("", "Who decides on requests.", one_of=("Webhook", "AlwaysAllow"))
+    mode: str = option(
+        "", "Who decides on requests.", form=Form.CHOICE, one_of=("Webhook", "AlwaysAllow")
+    )
     webhook: KubeletWebhookAuthorization = option(
         KubeletWebhookAuthorization(), "Caching of the API server's decisions."
     )

@@ -101,11 +101,13 @@ class CustomLinuxOsConfig:
         "",
         "When transparent huge pages are used.",
         "THP_ENABLED",
+        form=Form.CHOICE,
         one_of=("always", "madvise", "never"),
     )
     transparent_defrag: str = option(
         "",
         "When memory is compacted for them.",
         "THP_DEFRAG",
+        form=Form.CHOICE,
         one_of=("always", "defer", "defer+madvise", "madvise", "never"),
     )

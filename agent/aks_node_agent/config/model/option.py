@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import MappingProxyType, NoneType, UnionType
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 T = TypeVar("T")
 
@@ -22,10 +22,10 @@ class Form(Enum):
 
     LINE = "one line of text"
     WORD = "one word"
+    CHOICE = "one of a closed set"
     PATH = "an absolute path"
     HOST = "a host name or an IP address"
     ADDRESS = "an IP address"
-    URL = "an http or https URL"
     SOURCE = "an http or https URL, or a registry reference"
     PROXY = "a proxy URL"
     DURATION = "a duration"
@@ -47,9 +47,14 @@ class Option:
     json_name: str
     form: Form
     one_of: tuple[str, ...]
+    """Its known values. Another is dropped with a warning, or refused for `Form.CHOICE`."""
     between: tuple[int, int] | None
     key: str
     """Its name in the file that it is written to, where that is not `json_name`."""
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.name, self.json_name, self.key or self.name)))
 
 
 def option(
@@ -89,8 +94,24 @@ def options_of(message: type) -> tuple[Option, ...]:
     return tuple(found)
 
 
+def is_list(kind: Any) -> bool:
+    return get_origin(kind) is tuple
+
+
+def is_map(kind: Any) -> bool:
+    return get_origin(kind) is Mapping
+
+
 def is_message(kind: Any) -> bool:
     return is_dataclass(kind) and all(declared.metadata for declared in fields(kind))
+
+
+def all_options(message: type, prefix: str = "") -> Iterator[tuple[str, Option]]:
+    """Every field of a message and of the messages in it, with its path."""
+    for declared in options_of(message):
+        yield prefix + declared.name, declared
+        if is_message(declared.kind):
+            yield from all_options(declared.kind, f"{prefix}{declared.name}.")
 
 
 def stated(message: object) -> Iterator[tuple[Option, Any]]:

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 from aks_node_agent.config.model.node import NodeConfig
 from aks_node_agent.config.model.option import is_message, stated, stated_leaves
-from aks_node_agent.config.secret import Base64Secret, Secret, encode_base64
+from aks_node_agent.config.secret import HIDDEN, Base64Secret, Secret, encode_base64
 
-_URL_CREDENTIALS = re.compile(r"(?:^|://)([^\s/:@]*):([^\s/]\S*)@(?!sha256:)")
-_URL_QUERY = re.compile(r"://[^\s?]*\?([^\s#'\"]+)")
+_URL_CREDENTIALS = re.compile(r"(?:^|(?<=://))([^\s/:@]{0,256}):([^\s/]\S{0,1024})@(?!sha256:)")
+_URL_QUERY = re.compile(r"\?[^\s#'\"]+")
 # Shorter query values are dates, versions and permissions, which would hide innocent text.
-_SHORTEST_QUERY_TOKEN = 12
+_QUERY_TOKEN = re.compile(r"(?<=[?&]sig=)[^&]+|(?<==)[^&]{12,}")
 
 
 def kubelet_file_settings(config: NodeConfig) -> dict[str, Any]:
@@ -60,22 +60,26 @@ def secrets_of(config: NodeConfig) -> set[str]:
         if isinstance(value, Secret):
             found.update(_spellings(value))
         elif isinstance(value, str):
-            found.update(secrets_in_urls(value))
+            found.update(_secrets_in_urls(value))
     if token := config.bootstrapping_config.tls_bootstrapping_token:
         found.add(token.reveal().partition(".")[2])  # The part before the dot is a public id.
     found |= {json.dumps(secret)[1:-1] for secret in found}
     return {secret for secret in found if secret.strip()}
 
 
-def secrets_in_urls(text: str) -> Iterator[str]:
+def hide_url_secrets(text: str) -> str:
+    text = _URL_CREDENTIALS.sub(rf"\1:{HIDDEN}@", text)
+    return _URL_QUERY.sub(lambda query: _QUERY_TOKEN.sub(HIDDEN, query[0]), text)
+
+
+def _secrets_in_urls(text: str) -> Iterator[str]:
     """Passwords and query tokens of the URLs in `text`, as written and percent-decoded."""
     for user, password in _URL_CREDENTIALS.findall(text):
         yield from (password, unquote(password))
         yield encode_base64(unquote(f"{user}:{password}").encode(errors="replace"))
     for query in _URL_QUERY.findall(text):
-        for name, _, value in (pair.partition("=") for pair in query.split("&")):
-            if name == "sig" or len(value) >= _SHORTEST_QUERY_TOKEN:
-                yield from filter(None, (value, unquote(value)))
+        for token in _QUERY_TOKEN.finditer(query):
+            yield from (token[0], unquote(token[0]))
 
 
 def _spellings(secret: Secret) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""The ways to spell a payload, each read into the one NodeConfig."""

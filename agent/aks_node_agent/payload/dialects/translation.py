@@ -1,0 +1,16 @@
+"""What reading a dialect gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.payload.findings import Finding
+
+
+@dataclass(frozen=True)
+class Translation:
+    dialect: str
+    config: NodeConfig
+    findings: list[Finding]
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The dialect's own name for a field, by the field's path."""

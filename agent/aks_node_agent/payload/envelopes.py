@@ -1,0 +1,252 @@
+"""Takes off whatever a payload is wrapped in, in any order, down to a tree or shell text."""
+
+import contextlib
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from aks_node_agent.config.secret import decode_base64
+from aks_node_agent.payload import limits
+from aks_node_agent.payload.findings import BadPayload, EmptyDocument, NoPayload, error
+from aks_node_agent.payload.syntax.tree import parse_json
+
+# AgentBaker's two payload files. The command wins where both are there.
+PAYLOAD_FILES = (
+    "/opt/azure/containers/aks-node-controller-nbc-cmd.sh",
+    "/opt/azure/containers/aks-node-controller-config.json",
+)
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]+[=\s]*")
+_MIME = re.compile(r"(?:[\w-]+:.*\n){0,8}(?:MIME-Version|Content-Type):", re.IGNORECASE)
+_FIRST_CODE_LINE = re.compile(r"^[^\S\n]*([^#\s].*)", re.MULTILINE)
+_YAML_START = re.compile(r"""---|%YAML|["{\[]|- |'?[\w.-]+'? *:(?:\s|$)""")
+_HEREDOC = re.compile(r"""<<-? ?['"]?(\w+)""")
+_SPLIT_COMMAND = re.compile(
+    r"""echo ['"]?([A-Za-z0-9+/=]+)['"]? *\| *base64 -d[^;&\n]{0,99}boothook"""
+)
+_CUSTOM_DATA_ELEMENT = ".//{http://schemas.microsoft.com/windowsazure}CustomData"
+# Tells a damaged payload, which is an error, from somebody else's custom data, which is not.
+_PAYLOAD_WORDS = re.compile(
+    rb"kubernetes_?version|api_?server_?(name|endpoint)|gpu_?config|aks-node-controller-",
+    re.IGNORECASE,
+)
+_FORMATS = "A payload is AKSNodeConfig JSON or YAML, a CSE command, or a file of its variables."
+_HAND_OVER = (
+    "A classic node's payload is the extension's command: save it to a file and run "
+    "`aks-node-agent apply FILE`, or have it call `aks-node-agent provision --from-env`."
+)
+
+
+@dataclass(frozen=True)
+class ShellText:
+    text: str = field(repr=False)
+
+
+Unwrapped = dict[str, Any] | ShellText
+
+
+def unwrap(content: bytes) -> Iterator[Unwrapped]:
+    """Whatever in `content` may be a payload, best first. Raises NoPayload when that runs out."""
+    return _Unwrapper().open(content)
+
+
+def not_a_payload() -> NoPayload:
+    return NoPayload(error("", "no-payload", "this holds no payload", _FORMATS))
+
+
+def _broken(message: str, place: str = "") -> BadPayload:
+    hint = "It may be cut off or damaged: copy it again."
+    return BadPayload(error(place, "envelope", message, hint))
+
+
+class _Unwrapper:
+    def __init__(self) -> None:
+        self._layers = 0
+
+    def open(self, content: bytes | str) -> Iterator[Unwrapped]:
+        limits.check_layers(self._layers)
+        limits.check_size(len(content))
+        self._layers += 1
+        if isinstance(content, str):
+            content = content.encode(errors="replace")
+        if content.startswith(_GZIP_MAGIC):
+            return self.open(_gunzip(content))
+        text = _decode(content)
+        if not (start := text.strip()):
+            raise EmptyDocument(error("", "no-payload", "this is empty", _FORMATS))
+        if _BASE64.fullmatch(start):
+            return self.open(_unbase64(start))
+        if start.startswith("<"):
+            return self.open(_custom_data_of(start))
+        if _MIME.match(start):
+            return self._first_of(_mime_parts(start), "MIME custom data")
+        if start.startswith("{"):
+            return self._open_tree(parse_json(text))
+        return self._open_lines(text)
+
+    def _open_lines(self, text: str) -> Iterator[Unwrapped]:
+        if files := _heredocs(text):
+            return self._payload_file(files, "script")
+        if command := _SPLIT_COMMAND.search(text):
+            return self.open(command[1])
+        if text.lstrip().startswith("#cloud-config") and not _mentions_payload(text):
+            raise _holds_none("cloud-config")
+        code = _FIRST_CODE_LINE.search(text)
+        if not (code and _YAML_START.match(code[1])):
+            return iter([ShellText(text)])
+        from aks_node_agent.payload.syntax.yaml_tree import parse_yaml
+
+        try:
+            tree = parse_yaml(text)
+        except BadPayload as problem:
+            if problem.findings[0].rule == "limit" or _mentions_payload(text):
+                raise
+            raise NoPayload(*problem.findings) from None
+        return self._open_tree(tree)
+
+    def _open_tree(self, tree: Any) -> Iterator[Unwrapped]:
+        if isinstance(tree, str):  # `az` prints custom data and user data in quotes.
+            return self.open(tree)
+        if not isinstance(tree, dict):
+            raise not_a_payload()
+        if "ignition" in tree:
+            return self._payload_file(_ignition_files(tree), "Ignition config")
+        if "write_files" in tree:
+            files = _by_path(tree["write_files"])
+            contents = {path: entry.get("content") for path, entry in files.items()}
+            return self._payload_file(contents, "cloud-config")
+        return iter([tree])
+
+    def _payload_file(self, files: dict[str, Any], envelope: str) -> Iterator[Unwrapped]:
+        for path in PAYLOAD_FILES:
+            if path in files:
+                if not isinstance(files[path], str | bytes):
+                    raise _broken(f"the {envelope} has no content for {path}")
+                try:
+                    return self.open(files[path])
+                except NoPayload as problem:
+                    raise _broken(problem.cause, path) from None
+        raise _holds_none(envelope)
+
+    def _first_of(self, parts: Iterable[bytes], envelope: str) -> Iterator[Unwrapped]:
+        for part in parts:
+            with contextlib.suppress(NoPayload):
+                yield from self.open(part)
+        raise _holds_none(envelope)
+
+
+def _holds_none(envelope: str) -> NoPayload:
+    return NoPayload(error("", "no-payload", f"this {envelope} holds no payload", _HAND_OVER))
+
+
+def script_holds_none() -> NoPayload:
+    return _holds_none("script")
+
+
+def _mentions_payload(text: str) -> bool:
+    return bool(_PAYLOAD_WORDS.search(text.encode(errors="replace")))
+
+
+def _decode(content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeDecodeError as problem:
+        line = content.count(b"\n", 0, problem.start) + 1
+        message = f"not valid {problem.encoding.upper()} text"
+        finding = error(f"line {line}", "encoding", message, "Save the file as UTF-8.")
+        damaged = _PAYLOAD_WORDS.search(content.replace(b"\0", b""))
+        raise (BadPayload if damaged else NoPayload)(finding) from None
+
+
+def _gunzip(content: bytes) -> bytes:
+    import gzip
+    import zlib
+
+    try:
+        with gzip.open(io.BytesIO(content)) as stream:
+            return stream.read(limits.MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error):
+        raise _broken("the gzip data does not unpack") from None
+
+
+def _unbase64(text: str) -> bytes:
+    # A few plain words pass for base64 too.
+    if len(words := text.split()) > 1 and len(words[0]) < 16:
+        raise not_a_payload()
+    try:
+        return decode_base64(text)
+    except ValueError:
+        raise (
+            _broken("the base64 text ends early") if len(text) > 64 else not_a_payload()
+        ) from None
+
+
+def _custom_data_of(ovf_env: str) -> str:
+    from xml.etree import ElementTree
+
+    if "<!DOCTYPE" in ovf_env:  # Entities could expand without bound, and Azure uses none.
+        raise not_a_payload()
+    limits.check_values(ovf_env.count("<"))
+    try:
+        root = ElementTree.fromstring(ovf_env)
+    except ElementTree.ParseError as problem:
+        if "windowsazure" not in ovf_env:
+            raise not_a_payload() from None
+        raise _broken("not valid XML", f"line {problem.position[0]}") from None
+    if not (custom_data := root.findtext(_CUSTOM_DATA_ELEMENT, "").strip()):
+        raise EmptyDocument(error("", "no-payload", "this XML holds no custom data", _FORMATS))
+    return custom_data
+
+
+def _mime_parts(text: str) -> list[bytes]:
+    import email
+
+    limits.check_layers(text.lower().count("\ncontent-type:"))
+    limits.check_values(text.count("\n--"))
+    parts = (
+        part.get_payload(decode=True) for part in email.message_from_bytes(text.encode()).walk()
+    )
+    return [part for part in parts if isinstance(part, bytes)]
+
+
+def _heredocs(script: str) -> dict[str, str]:
+    """What the script's here-documents write to the payload files."""
+    files = {}
+    lines = iter(script.split("\n") if "<<" in script else ())
+    for line in lines:
+        path = next((path for path in PAYLOAD_FILES if path in line), None)
+        if path and (heredoc := _HEREDOC.search(line)):
+            body: list[str] = []
+            for body_line in lines:
+                if body_line.strip() == heredoc[1]:
+                    break
+                body.append(body_line)
+            else:
+                raise _broken(f"the here-document for {path} has no end")
+            files[path] = "\n".join(body)
+    return files
+
+
+def _ignition_files(config: dict[str, Any]) -> dict[str, bytes | None]:
+    from urllib.parse import unquote_to_bytes
+
+    files = {}
+    for path, entry in _by_path(_member(config.get("storage"), "files")).items():
+        scheme, _, data = str(_member(entry.get("contents"), "source")).partition(",")
+        # The data is opened like any layer, so `;base64` and `compression` need no reading.
+        inline = scheme.startswith("data:")
+        files[path] = unquote_to_bytes(data.encode(errors="replace")) if inline else None
+    return files
+
+
+def _by_path(entries: Any) -> dict[str, dict[str, Any]]:
+    entries = entries if isinstance(entries, list) else []
+    return {entry["path"]: entry for entry in entries if _member(entry, "path") in PAYLOAD_FILES}
+
+
+def _member(tree: Any, key: str) -> Any:
+    return tree.get(key) if isinstance(tree, dict) else None

@@ -1,0 +1,90 @@
+"""What is wrong or odd in a payload. A finding never quotes a value that could be a secret."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.text import printable
+
+_LONGEST_QUOTE = 64
+_ERRORS_IN_A_CAUSE = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["error", "warning"]
+    path: str
+    """The field's path or a line's number; empty for the document as a whole."""
+    rule: str
+    message: str
+    hint: str = ""
+    written_as: str = ""
+    """The field's name in the payload's own dialect, where that is another."""
+
+    @property
+    def is_error(self) -> bool:
+        return self.severity == "error"
+
+    @property
+    def summary(self) -> str:
+        place = f"{self.path} ({self.written_as})" if self.written_as else self.path
+        return printable(f"{place}: {self.message}" if place else self.message).replace("\n", r"\n")
+
+    def __str__(self) -> str:
+        stop = "" if self.message.endswith("?") else "."
+        return f"{self.summary}{stop} {self.hint}" if self.hint else self.summary
+
+
+def error(path: str, rule: str, message: str, hint: str = "") -> Finding:
+    return Finding("error", path, rule, message, hint)
+
+
+def warning(path: str, rule: str, message: str, hint: str = "") -> Finding:
+    return Finding("warning", path, rule, message, hint)
+
+
+class BadPayload(Failure):
+    """`findings` holds all that was found, warnings too; the cause names the first errors."""
+
+    def __init__(self, *findings: Finding, source: str = "") -> None:
+        errors = [finding for finding in findings if finding.is_error]
+        cause = "; ".join(finding.summary for finding in errors[:_ERRORS_IN_A_CAUSE])
+        if (more := len(errors) - _ERRORS_IN_A_CAUSE) > 0:
+            cause += f"; and {more} more"
+        cause = f"{source}: {cause}" if source else cause
+        super().__init__(cause, ExitCode.BAD_INPUT, hint=errors[0].hint)
+        self.findings = findings
+
+
+class NoPayload(BadPayload):
+    """The document is something else, such as the custom data of a classic node."""
+
+
+class EmptyDocument(NoPayload):
+    """There is nothing at all, which is usual for a VM's custom data."""
+
+
+def quoted(text: str) -> str:
+    return repr(shortened(text))
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+
+def closest(word: str, known: Iterable[str]) -> str:
+    """The known word that `word` is probably a slip for, or nothing."""
+    import difflib
+
+    by_letters = {_letters(candidate): candidate for candidate in known}
+    matches = difflib.get_close_matches(_letters(shortened(word)), by_letters, n=1, cutoff=0.75)
+    return by_letters[matches[0]] if matches else ""
+
+
+def did_you_mean(suggestion: str) -> str:
+    return f"; did you mean {suggestion}?" if suggestion else ""
+
+
+def _letters(word: str) -> str:
+    return word.lower().replace("_", "")

@@ -1,0 +1,40 @@
+"""Bounds on a payload, so that any input is read or refused quickly and in little memory."""
+
+from typing import IO
+
+from aks_node_agent.payload.findings import BadPayload, error
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+MAX_LAYERS = 32
+MAX_FINDINGS = 200
+# More unknown names than this in one place are not slips, and guessing at each is slow.
+MAX_GUESSES = 20
+
+
+def read_bounded(stream: IO[bytes]) -> bytes:
+    """Read no more than it takes to see that the content is too large."""
+    return stream.read(MAX_BYTES + 1)
+
+
+def check_size(size: int) -> None:
+    _check(size, MAX_BYTES, f"is larger than {MAX_BYTES >> 20} MiB when unpacked")
+
+
+def check_depth(depth: int) -> None:
+    _check(depth, MAX_DEPTH, f"is nested more than {MAX_DEPTH} levels deep")
+
+
+def check_values(count: int) -> None:
+    _check(count, MAX_VALUES, f"holds more than {MAX_VALUES} values")
+
+
+def check_layers(count: int) -> None:
+    _check(count, MAX_LAYERS, f"has more than {MAX_LAYERS} envelope layers and parts")
+
+
+def _check(amount: int, most: int, complaint: str) -> None:
+    if amount > most:
+        hint = "A real payload is far smaller: check that this is the right file."
+        raise BadPayload(error("", "limit", f"the payload {complaint}", hint))

@@ -1,0 +1,114 @@
+"""From a document to a NodeConfig: envelopes, then the dialect, then validation."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.config.model.option import stated_leaves
+from aks_node_agent.config.secret import Secret
+from aks_node_agent.payload import envelopes
+from aks_node_agent.payload.dialects import aks_node_config, cse, draft
+from aks_node_agent.payload.dialects.translation import Translation
+from aks_node_agent.payload.document import USER_DATA, Document
+from aks_node_agent.payload.findings import BadPayload, Finding, warning
+from aks_node_agent.payload.limits import MAX_FINDINGS
+from aks_node_agent.payload.validation import check
+
+
+@dataclass(frozen=True)
+class Reading:
+    config: NodeConfig
+    warnings: tuple[Finding, ...]
+    dialect: str
+
+
+def read(document: Document) -> Reading:
+    """The payload, fit to provision a node. Raises BadPayload with all that is wrong with it."""
+    translation = _translate(document)
+    unreadable = tuple(finding.path for finding in translation.findings if finding.is_error)
+    judged = [
+        finding
+        for finding in check(translation.config)
+        # A field that could not be read is not missing as well.
+        if not (finding.rule == "required" and finding.path.startswith(unreadable))
+    ]
+    return _conclude(document, translation, [*judged, *_exposure(document, translation.config)])
+
+
+def read_unvalidated(document: Document) -> Reading:
+    """The payload whatever its values are. Raises BadPayload only for what cannot be read."""
+    return _conclude(document, _translate(document), [])
+
+
+def _translate(document: Document) -> Translation:
+    try:
+        translation = _first_payload(envelopes.unwrap(document.content))
+    except BadPayload as problem:
+        raise type(problem)(*problem.findings, source=document.source) from None
+    return replace(translation, config=_tidied(translation.config))
+
+
+def _first_payload(candidates: Iterable[envelopes.Unwrapped]) -> Translation:
+    refusal = envelopes.not_a_payload()
+    for candidate in candidates:
+        if isinstance(candidate, envelopes.ShellText):
+            if cse.recognises(candidate.text):
+                return cse.translate(candidate.text)
+            if cse.has_interpreter_line(candidate.text):
+                refusal = envelopes.script_holds_none()
+        elif draft.recognises(candidate):
+            return draft.translate(candidate)
+        elif aks_node_config.recognises(candidate):
+            return aks_node_config.translate(candidate)
+    raise refusal
+
+
+def _tidied(config: NodeConfig) -> NodeConfig:
+    """Give one spelling to the values that people write in several."""
+    gpu = config.gpu_config
+    return replace(
+        config,
+        version=config.version.strip().lower(),
+        kubernetes_version=re.sub(r"^[vV](?=[0-9])", "", config.kubernetes_version),
+        gpu_config=replace(
+            gpu,
+            gpu_instance_profile=_profile_name(gpu.gpu_instance_profile),
+            mig_profile_layout=tuple(map(_profile_name, gpu.mig_profile_layout)),
+            mig_profiles=tuple(map(_profile_name, gpu.mig_profiles)),
+        ),
+    )
+
+
+def _profile_name(written: str) -> str:
+    name = written.strip()
+    if re.fullmatch(r"mig\dg|\dg\.\d+gb\S*", name, re.IGNORECASE):
+        return name.lower().replace("mig", "MIG")
+    return name
+
+
+def _exposure(document: Document, config: NodeConfig) -> Iterator[Finding]:
+    if document.source == USER_DATA:
+        secrets = [
+            path for path, _, value in stated_leaves(config) if value and isinstance(value, Secret)
+        ]
+        if secrets:
+            message = f"user data, which any process on the VM can read, holds {', '.join(secrets)}"
+            yield warning("", "exposed-secret", message, "Send secrets in custom data.")
+
+
+def _conclude(document: Document, translation: Translation, judged: list[Finding]) -> Reading:
+    found = sorted(translation.findings + judged, key=lambda finding: not finding.is_error)
+    findings = [_with_own_name(finding, translation.names) for finding in found[:MAX_FINDINGS]]
+    if (more := len(found) - MAX_FINDINGS) > 0:
+        findings.append(warning("", "limit", f"{more} more findings are not shown"))
+    if findings and findings[0].is_error:
+        raise BadPayload(*findings, source=document.source)
+    return Reading(translation.config, tuple(findings), translation.dialect)
+
+
+def _with_own_name(finding: Finding, names: Mapping[str, str]) -> Finding:
+    path = finding.path.partition("[")[0]
+    while path and path not in names:
+        path = path.rpartition(".")[0]
+    return replace(finding, written_as=names.get(path, ""))

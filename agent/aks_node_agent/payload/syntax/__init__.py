@@ -1,0 +1,1 @@
+"""Text to plain values: JSON, YAML and shell assignments."""
