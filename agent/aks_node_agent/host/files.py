@@ -113,6 +113,12 @@ class Files:
             path.unlink()
             _sync(path.parent)
 
+    def remove_tree(self, name: str) -> None:
+        import shutil
+
+        with contextlib.suppress(*_ABSENT):
+            shutil.rmtree(self.path(name))
+
     @contextlib.contextmanager
     def _staged(self, name: str) -> Iterator[Path]:
         path = self.path(name)

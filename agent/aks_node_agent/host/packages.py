@@ -121,6 +121,12 @@ class Dnf(Packages):
         name, version = self.host.run("rpm", "--query", "--package", shown, file).stdout.split()
         return name, version
 
+    def available(self, name: str) -> list[str]:
+        """The versions in the repositories, each with its release."""
+        shown = "--queryformat=%{version}-%{release}\n"
+        query = ("repoquery", name, "--available", "--quiet", "--assumeyes", shown)
+        return self._run("dnf", *query).stdout.split()
+
     def install(self, *names: str) -> None:
         self._run("dnf", "install", *names, "--assumeyes")
 

@@ -1,6 +1,7 @@
 """apt, dpkg, dnf and rpm.
 
-`machine.packages` holds what is installed and `machine.repository` what can be: name to version.
+`machine.packages` holds what is installed and `machine.repository` what can be: name to version
+(the repository may list several, parted by spaces).
 A package file's text is "NAME VERSION". `machine.on_install[NAME]` plays a package's payload, and
 each line in `machine.package_errors` fails one run of apt-get or dnf.
 """
@@ -56,6 +57,8 @@ def package_manager(machine, command):
         return Result(
             100, "", "E: dpkg was interrupted, you must manually run 'dpkg --configure -a'"
         )
+    if verb == "repoquery":
+        return Result(0, machine.repository.get(wanted[0], "").replace(" ", "\n"))
     for word in wanted:
         if verb in ("purge", "remove"):
             machine.packages.pop(word, None)
@@ -72,7 +75,9 @@ def package_manager(machine, command):
 def _find(machine, word):
     if word.startswith("/"):
         return machine.files.text(word).split()
-    for name, version in machine.repository.items():
-        if word in (name, f"{name}={version}", f"{name}-{version}"):
-            return name, version
+    for name, versions in machine.repository.items():
+        for version in versions.split():
+            upstream = version.partition("-")[0]
+            if word in (name, f"{name}={version}", f"{name}-{version}", f"{name}-{upstream}"):
+                return name, version
     return None
