@@ -1,0 +1,77 @@
+"""Things that are slow to build, kept outside the checkout and shared by all checkouts."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.rig.support import progress, say
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aks-node-agent"
+UNUSED_FOR = 24 * 60 * 60
+
+
+@contextmanager
+def locked(name, waiting_for):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            say(f"Waiting for {waiting_for}, held by {file.read()}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.truncate(0)
+        print(f"process {os.getpid()} in {Path.cwd()}", end="", file=file, flush=True)
+        yield
+
+
+def holder(name):
+    """The id of the process that has the lock, or had it last."""
+    return int((CACHE / f"{name}.lock").read_text().split()[1])
+
+
+def cached(kind, inputs, build, activity):
+    """The directory that `build(directory)` fills, built once for each state of `inputs`.
+
+    An input that is a path stands for the files under it; anything else for its text.
+    """
+    directory = CACHE / kind / _digest(inputs)
+    complete = directory / ".complete"
+    if not complete.exists():
+        with locked(kind, f"the {kind} cache"):
+            if not complete.exists():
+                _evict(CACHE / kind)
+                directory.mkdir(parents=True)
+                with progress(activity):
+                    build(directory)
+                complete.touch()
+    complete.touch()
+    return directory
+
+
+def files_under(path):
+    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [file for file in found if file.is_file() and "__pycache__" not in file.parts]
+
+
+def _digest(inputs):
+    digest = hashlib.sha256()
+    for item in inputs:
+        if isinstance(item, Path):
+            for file in files_under(item):
+                digest.update(f"{file.relative_to(item)} {os.access(file, os.X_OK)}\0".encode())
+                digest.update(file.read_bytes())
+        else:
+            digest.update(f"{item}\0".encode())
+    return digest.hexdigest()[:16]
+
+
+def _evict(parent):
+    for entry in parent.glob("*"):
+        complete = entry / ".complete"
+        if not complete.exists() or time.time() - complete.stat().st_mtime > UNUSED_FOR:
+            shutil.rmtree(entry)

@@ -1,0 +1,105 @@
+"""HTTP servers on loopback that stand in for the internet: downloads, and a proxy."""
+
+import select
+import socket
+import ssl
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+from tests.rig.archives import as_bytes
+
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, status, body=b"", content_type="application/octet-stream"):
+        body = as_bytes(body)
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def handle(self):
+        with suppress(OSError):  # Clients hang up, and refuse the certificate.
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+class Server:
+    """Calls `respond(request)` for each request, in a thread of its own."""
+
+    def __init__(self, respond, certificate=None):
+        verbs = ("GET", "HEAD", "POST", "PUT", "CONNECT")
+        methods = {f"do_{verb}": lambda request: respond(request) for verb in verbs}
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (Handler,), methods))
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            self._server.socket = context.wrap_socket(
+                self._server.socket, server_side=True, do_handshake_on_connect=False
+            )
+        self.port = self._server.server_port
+        threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Downloads:
+    """Serves `files`: {path: bytes, or a function that is given the request to answer}."""
+
+    def __init__(self):
+        self.clear()
+
+    def clear(self):
+        self.files, self.requests = {}, []
+
+    def respond(self, request):
+        path = urlsplit(request.path).path
+        self.requests.append(path)
+        content = self.files.get(path)
+        if content is None:
+            request.reply(404)
+        elif callable(content):
+            content(request)
+        else:
+            request.reply(200, content)
+
+
+class Proxy:
+    """A forward proxy that reaches only `routes`: {(host, port): port on loopback}."""
+
+    def __init__(self, routes):
+        self._routes = routes
+        self.requests = []
+        """The (host, port) of each request."""
+
+    def respond(self, request):
+        tunnel = request.command == "CONNECT"
+        url = urlsplit(f"//{request.path}" if tunnel else request.path)
+        target = (url.hostname, url.port or 80)
+        self.requests.append(target)
+        if target not in self._routes:
+            request.reply(502)
+            return
+        with socket.create_connection(("127.0.0.1", self._routes[target])) as upstream:
+            if tunnel:
+                request.send_response(200)
+                request.end_headers()
+            else:
+                upstream.sendall(f"{request.command} {request.path} HTTP/1.0\r\n\r\n".encode())
+            _relay(request.connection, upstream)
+
+
+def _relay(one, other):
+    peers = {one: other, other: one}
+    while True:
+        for source in select.select(peers, [], [])[0]:
+            if not (data := source.recv(65536)):
+                return
+            peers[source].sendall(data)

@@ -1,0 +1,83 @@
+"""What every part of the rig needs: child processes, waiting, progress and one error type."""
+
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+class RigError(Exception):
+    pass
+
+
+def tied(*command):
+    """`command`, such that the kernel kills it when the calling thread ends, however it ends."""
+    return ["setpriv", "--pdeathsig", "KILL", *map(str, command)]
+
+
+def run(*command, **options):
+    """Run a command on the host and return its output."""
+    done = subprocess.run(tied(*command), capture_output=True, text=True, **options)
+    if done.returncode:
+        raise RigError(f"{shlex.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+class Background:
+    """A long-running child, with its output in a log file."""
+
+    def __init__(self, *command, log):
+        self._name, self._log = Path(command[0]).name, log
+        with log.open("ab") as output:
+            # In a session of its own, so that Ctrl-C reaches only us and we stop things in order.
+            self._process = subprocess.Popen(
+                tied(*command),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def check(self):
+        if self._process.poll() is not None:
+            raise RigError(f"{self._name} has exited:\n{tail(self._log)}")
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def tail(file, lines=30):
+    return "\n".join(file.read_text(errors="replace").splitlines()[-lines:])
+
+
+def wait_until(condition, what, timeout=300, interval=0.5):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise RigError(f"Gave up after {timeout} s of waiting for {what}")
+        time.sleep(interval)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(activity):
+    say(f"{activity} ...")
+    start = time.monotonic()
+    yield
+    say(f"  done in {time.monotonic() - start:.1f} s")
