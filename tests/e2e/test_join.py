@@ -1,0 +1,151 @@
+"""The main path: a payload goes in, and a node joins a real cluster."""
+
+import json
+from ipaddress import ip_address, ip_network
+
+import pytest
+
+from tests.rig import payloads
+from tests.rig.demo import LAYOUT, READ_STATE
+from tests.rig.gpus import layouts
+
+GPU_PHASES = ("gpu-driver", "fabric-manager", "mig", "gpu-services")
+COMPLETE = "/opt/azure/containers/provision.complete"
+
+
+def phase_states(status):
+    return {phase["name"]: phase["state"] for phase in status["phases"]}
+
+
+def file_stamps(node):
+    """Every configuration file and program, with what changes if it is written or replaced."""
+    places = "/etc /opt /usr/bin /usr/local /var/lib/kubelet/*kubeconfig"
+    return set(
+        node.ssh(f"find {places} ! -type d ! -path {COMPLETE} -printf '%p %i %C@\\n'").split("\n")
+    )
+
+
+def service_runs(node):
+    """Every service but the agent, with the id that systemd gives each of its starts."""
+    shown = node.ssh("systemctl show --property=Id,InvocationID --state=active '*.service'")
+    return {unit for unit in shown.split("\n\n") if "aks-node-agent.service" not in unit}
+
+
+class TestGpuNode:
+    @pytest.fixture(scope="class")
+    def node(self, rig):
+        return rig.provision(payloads.DEMO, gpu="h100-80gb", count=2)
+
+    def test_every_phase_ends_well(self, node):
+        status = node.status()
+        assert (status["state"], status["exit_code"], status["drift"]) == ("ready", 0, [])
+        assert list(phase_states(status)) == ["os", "containerd", "kubelet", *GPU_PHASES, "join"]
+        assert set(phase_states(status).values()) <= {"done", "skipped"}
+
+    def test_each_card_has_the_layout_in_its_order(self, node):
+        cards = node.gpus.simctl("show")["gpus"]
+        assert layouts(cards) == [LAYOUT, LAYOUT]
+        for card in cards:
+            assert [each["computes"] for each in card["instances"]] == [[3], [2], [1], [1]]
+
+    def test_the_status_shows_what_the_cards_hold(self, node):
+        def instances(gpus):
+            return {
+                (gpu["uuid"], each["profile"], each["start"], each["size"], each["uuid"])
+                for gpu in gpus
+                for each in gpu["instances"]
+            }
+
+        assert instances(node.status()["gpus"]) == instances(node.gpus.simctl("show")["gpus"])
+
+    def test_the_device_plugin_starts_once_after_the_partitions_exist(self, node):
+        (start,) = node.gpus.device_plugin_starts()
+        assert layouts(start["gpus"]) == [LAYOUT, LAYOUT]
+        assert "mixed" in " ".join(start["arguments"])
+
+    def test_kubelet_starts_last(self, node):
+        containerd, plugin, kubelet = (
+            int(node.unit(name, "InactiveExitTimestampMonotonic"))
+            for name in ("containerd", "nvidia-device-plugin", "kubelet")
+        )
+        assert 0 < containerd < plugin < kubelet
+
+    def test_the_fabric_manager_is_off_without_nvswitches(self, node):
+        assert node.unit("nvidia-fabricmanager", "UnitFileState") == "disabled"
+        assert node.unit("nvidia-fabricmanager") == "inactive"
+
+    def test_the_platform_is_told(self, node):
+        assert node.verdict()["ExitCode"] == "0"
+        assert node.exists(COMPLETE)
+        node.ssh("aks-node-agent wait --timeout 60")
+
+    def test_anyone_can_read_the_state_on_the_bus(self, node):
+        assert node.ssh(f"runuser -u azureuser -- {READ_STATE}") == 's "ready"'
+
+    def test_the_journal_can_be_filtered_by_phase(self, node):
+        entries = node.ssh("journalctl -u aks-node-agent PHASE=mig -o json").splitlines()
+        assert {json.loads(entry)["PHASE"] for entry in entries} == {"mig"}
+
+    def test_a_pod_runs_with_an_address_from_the_nodes_range(self, node):
+        pod_range = node.wait_until_ready()["spec"]["podCIDR"]
+        address = node.run_pod()["status"]["podIP"]
+        assert ip_address(address) in ip_network(pod_range)
+        node.ssh(f"busybox ping -c 1 -W 30 {address}")
+
+    def test_kubelet_refuses_anonymous_requests(self, node):
+        curl = "curl --silent --insecure --output /dev/null --write-out %{http_code}"
+        assert node.ssh(f"{curl} https://{node.address}:10250/pods") == "401"
+        assert node.ssh.run(f"{curl} http://{node.address}:10255/pods").stdout == "000"
+
+    @pytest.mark.parametrize("again", ["aks-node-agent apply", "systemctl restart aks-node-agent"])
+    def test_a_second_run_writes_and_restarts_nothing(self, node, again):
+        node.wait_until_ready()  # By then containerd has written the pod network's configuration.
+        before = file_stamps(node), service_runs(node), node.gpus.simctl("calls")
+        node.ssh(f"{again} && aks-node-agent wait --timeout 300")
+        assert (file_stamps(node), service_runs(node), node.gpus.simctl("calls")) == before
+        assert node.status()["state"] == "ready"
+
+
+def test_a_node_with_no_gpu_joins(rig):
+    node = rig.provision(source="custom-data")
+    status = node.status()
+    assert status["state"] == "ready"
+    assert {phase_states(status)[phase] for phase in GPU_PHASES} == {"skipped"}
+    assert "nvidia" not in node.read("/etc/containerd/config.toml")
+    node.wait_until_ready()
+    node.run_pod()
+
+
+def test_the_legacy_profile_fills_the_card(rig):
+    gpu_config = {"config_gpu_driver": True, "gpu_instance_profile": "MIG1g"}
+    node = rig.provision({"gpu_config": gpu_config}, gpu="h100-80gb")
+    assert node.status()["state"] == "ready"
+    assert node.gpus.layouts() == [["1g.10gb"] * 7]
+
+
+def test_a_failed_compute_instance_fails_the_run(rig):
+    node = rig.boot(payloads.DEMO, gpu="h100-80gb", count=2)
+    node.gpus.simctl("fault create-ci insufficient-resources --gpu 1")
+    node.start_agent()
+
+    assert node.ssh.run("aks-node-agent wait --timeout 500").returncode == 183
+    verdict = node.verdict()
+    assert verdict["ExitCode"] == "183"
+    assert "compute instance" in verdict["Error"]
+    assert node.exists(COMPLETE)
+    assert phase_states(node.status())["mig"] == "failed"
+    assert node.unit("kubelet") == "inactive"
+    assert node.kubernetes_node() is None
+
+
+def test_a_bad_payload_is_reported_and_changes_nothing(rig):
+    node = rig.boot({"gpu_config": {"mig_profile_layout": ["MIG3g", "MIG9g"]}}, gpu="h100-80gb")
+    before = file_stamps(node), service_runs(node)
+    node.start_agent()
+
+    assert node.wait()["exit_code"] == 240
+    verdict = node.verdict()
+    assert verdict["ExitCode"] == "240"
+    assert "gpu_config.mig_profile_layout" in verdict["Error"]
+    assert node.exists(COMPLETE)
+    assert (file_stamps(node), service_runs(node)) == before
