@@ -125,8 +125,8 @@ class Cluster:
         response = self.request("POST", collection, body)
         assert response.ok, response.text
 
-    def kubectl(self, *arguments, stdin=None):
-        return run(*kubectl_command(self._directory), *arguments, input=stdin)
+    def kubectl(self, *arguments, stdin=""):
+        return run(*kubectl_command(self._directory), *arguments, stdin=stdin)
 
     def _spawn(self, program, **options):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]

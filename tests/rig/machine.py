@@ -54,9 +54,11 @@ class Machine:
 
     def snapshot(self):
         """The disks and memory of a machine that has just booted for the first time."""
+        # A disk that was built again from the same inputs has other blocks, hence its time.
+        built = (self._image / "os.raw").stat().st_mtime_ns
         return cached(
             "snapshot",
-            [hardware(self._image, self._kvm), run("qemu-system-x86_64", "--version")],
+            [hardware(self._image, self._kvm), built, run("qemu-system-x86_64", "--version")],
             self._take_snapshot,
             "Booting the image and taking a snapshot",
         )

@@ -1,5 +1,6 @@
 """What every part of the rig needs: child processes, waiting, progress and one error type."""
 
+import os
 import shlex
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from signal import SIGTERM
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -15,17 +17,27 @@ class RigError(Exception):
     pass
 
 
-def tied(*command):
+def tied(*command, signal="KILL"):
     """`command`, such that the kernel kills it when the calling thread ends, however it ends."""
-    return ["setpriv", "--pdeathsig", "KILL", *map(str, command)]
+    return ["setpriv", "--pdeathsig", signal, *map(str, command)]
 
 
-def run(*command, **options):
+def run(*command, stdin="", **options):
     """Run a command on the host and return its output."""
-    done = subprocess.run(tied(*command), capture_output=True, text=True, **options)
-    if done.returncode:
-        raise RigError(f"{shlex.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = subprocess.Popen(
+        tied(*command, signal="TERM"), text=True, start_new_session=True, **pipes, **options
+    )
+    try:
+        output, errors = process.communicate(stdin)
+    except KeyboardInterrupt:
+        # The whole group, and gently: mmdebstrap has children, and mounts to undo.
+        os.killpg(process.pid, SIGTERM)
+        process.communicate()
+        raise
+    if process.returncode:
+        raise RigError(f"{shlex.join(map(str, command))} failed:\n{output}{errors}")
+    return output
 
 
 class Background:
