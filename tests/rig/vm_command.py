@@ -25,8 +25,10 @@ PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-def vm():
+@click.pass_context
+def vm(context):
     """A throwaway node in a VM, with a real cluster for it to join."""
+    context.with_resource(tidy_exit())
 
 
 @vm.command()
@@ -139,5 +141,4 @@ def _in_background():
 
 
 if __name__ == "__main__":
-    with tidy_exit():
-        vm(prog_name="scripts/vm")
+    vm(prog_name="scripts/vm")
