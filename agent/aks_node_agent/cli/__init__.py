@@ -21,6 +21,7 @@ COMMANDS = (
     "daemon",
     "status",
     "wait",
+    "rebuild-partitions",
 )
 INTERRUPTED = 130
 
@@ -60,6 +61,9 @@ def invoke(arguments: list[str], host: object = None) -> int:
     except Failure as failure:
         show_failure(failure)
         return failure.exit_code
+    except PermissionError as error:
+        show_failure(Failure(f"{error.filename}: {error.strerror}", hint="Run this as root."))
+        return ExitCode.USAGE
 
 
 def main() -> None:

@@ -84,16 +84,21 @@ class Engine:
         self._ledger.settle()
         self._save()
 
-    def preview(self, outline: Outline) -> Iterator[tuple[Step, Change]]:
+    def preview(self, outline: Outline) -> Iterator[tuple[Step, Change | Failure]]:
         """The changes that `converge` would make. An engine that has previewed is spent."""
         for step in (*(step for _, step in self._leftovers(outline)), *outline.steps):
-            if step.previewed:
+            if not step.previewed:
+                continue
+            try:
                 with _attributed_to(step):
                     change = self._compare(step)
-                self._ledger.answer(step)
-                if change:
-                    self._ledger.note_change(step)
-                    yield step, change
+            except Failure as failure:
+                yield step, failure
+                continue
+            self._ledger.answer(step)
+            if change:
+                self._ledger.note_change(step)
+                yield step, change
 
     def _attempt(self, step: Step, owner: str, made: list[str]) -> None:
         with _attributed_to(step):

@@ -55,6 +55,14 @@ class Files:
         except _ABSENT:
             return None
 
+    def stamp(self, name: str) -> tuple[int, int, int] | None:
+        """Changes whenever the file does."""
+        try:
+            found = self.path(name).stat()
+        except _ABSENT:
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns
+
     def link_target(self, name: str) -> str | None:
         path = self.path(name)
         return str(path.readlink()) if path.is_symlink() else None

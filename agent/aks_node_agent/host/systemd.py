@@ -55,6 +55,10 @@ class Systemd:
         lines = self.host.run("systemctl", "show", f"--property={names}", unit).stdout.splitlines()
         return {name: value for name, _, value in (line.partition("=") for line in lines)}
 
+    def has_job(self, unit: str) -> bool:
+        """A start or stop is queued or under way."""
+        return bool(self.properties(unit, "Job").get("Job"))
+
     def enablement(self, unit: str) -> str:
         """`enabled`, `disabled`, `masked`, `static` and so on, read from the disk."""
         return self.host.run("systemctl", "is-enabled", unit, check=False).stdout.strip()

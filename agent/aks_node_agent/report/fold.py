@@ -26,6 +26,8 @@ def fold(status: Status, event: events.Event, now: float) -> Status:
         case events.GpusSeen(gpus):
             status.gpus = gpus
         case events.StateReached(state, exit_code, error, hint, transient):
+            if state == "ready" and status.error in status.warnings:
+                status.warnings.remove(status.error)
             status.state, status.exit_code, status.error = state, exit_code, error
             status.hint, status.will_retry, status.activity = hint, transient, ""
             if phase:

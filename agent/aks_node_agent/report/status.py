@@ -59,6 +59,13 @@ def _known(kind: type, given: dict[str, Any]) -> dict[str, Any]:
     return {each.name: given[each.name] for each in fields(kind) if each.name in given}
 
 
+def describe_drift(drift: dict[str, Any]) -> str:
+    gpu = "" if drift.get("gpu") is None else f"GPU {drift['gpu']}"
+    return ": ".join(
+        filter(None, (drift.get("path") or drift.get("unit") or gpu, drift["problem"]))
+    )
+
+
 def status_path(host: Host) -> str:
     return f"{host.settings.run_dir}/status.json"
 

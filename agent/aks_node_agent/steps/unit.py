@@ -72,7 +72,9 @@ class Unit(_UnitStep):
             state = systemd.state(self.name)
             if owed and not state.stopped:
                 verbs.append(self.on_change)
-            elif not state.running and (self.wait or not _under_way(systemd, self.name)):
+            elif not state.running and (
+                self.wait or (state.stopped and not systemd.has_job(self.name))
+            ):
                 verbs.append("start")
         if not verbs:
             return None
@@ -109,11 +111,6 @@ _ENABLING = {
     "": ["enable"],
     "masked": ["unmask", "enable"],
 }
-
-
-def _under_way(systemd: Systemd, unit: str) -> bool:
-    shown = systemd.properties(unit, "ActiveState,Job")
-    return shown["ActiveState"] not in ("inactive", "failed") or bool(shown.get("Job"))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,94 @@
+"""Keeps the D-Bus object on the system bus, whenever there is one, from a thread of its own."""
+
+import logging
+import os
+from collections.abc import Callable
+from threading import Lock, Thread
+from typing import TYPE_CHECKING, Any
+
+from aks_node_agent.report.status import Status
+
+if TYPE_CHECKING:
+    from aks_node_agent.daemon.interface import AgentObject, Submit
+
+_SYSTEM_BUS = "unix:path=/run/dbus/system_bus_socket"
+_FIRST_PAUSE_MS = 100
+_LONGEST_PAUSE_MS = 5000
+
+
+class BusService:
+    """Provisioning never waits for this: in early boot, connecting to the bus can hang."""
+
+    def __init__(self, status: Status, submit: "Submit", say: Callable[[str], None]) -> None:
+        self._status = status
+        self._submit = submit
+        self._say = say
+        self._object: AgentObject | None = None
+        self._lock = Lock()
+        self._held: list[Any] = []
+        self._complaint = ""
+
+    def start(self) -> None:
+        Thread(target=self._serve, name="bus", daemon=True).start()
+
+    def show(self, status: Status) -> None:
+        self._status = status
+        self._tell(lambda agent: agent.show(status))
+
+    def apply_finished(self, job: int, exit_code: int, error: str) -> None:
+        self._tell(lambda agent: agent.ApplyFinished(job, exit_code, error))
+
+    def _tell(self, news: Callable[["AgentObject"], None]) -> None:
+        with self._lock:
+            if self._object:
+                from gi.repository import GLib
+
+                GLib.idle_add(news, self._object)
+
+    def _serve(self) -> None:
+        try:
+            from gi.repository import GLib
+
+            from aks_node_agent.daemon.interface import AgentObject
+        except ImportError:
+            self._say("PyGObject is not installed, so there is no D-Bus interface")
+            return
+        # pydbus logs a traceback for each error that it returns, the intended ones too.
+        logging.getLogger("pydbus").setLevel(logging.CRITICAL)
+        with self._lock:
+            self._object = AgentObject(self._status, self._submit)
+        self._connect(_FIRST_PAUSE_MS)
+        GLib.MainLoop().run()
+
+    def _connect(self, pause: int) -> None:
+        import pydbus
+        from gi.repository import GLib
+
+        from aks_node_agent.daemon.interface import NAME, PATH
+
+        try:
+            # Not SystemBus(): that is shared, cannot reconnect, and ends the process with the bus.
+            bus = pydbus.connect(os.environ.get("DBUS_SYSTEM_BUS_ADDRESS", _SYSTEM_BUS))
+            self._held = [bus, bus.register_object(PATH, self._object, None)]
+            self._held.append(bus.request_name(NAME, allow_replacement=False))
+        except (GLib.Error, RuntimeError) as error:
+            self._let_go()
+            if self._complaint != str(error):
+                self._complaint = str(error)
+                self._say(f"not on the system bus yet: {error}")
+            GLib.timeout_add(pause, self._connect, min(pause * 2, _LONGEST_PAUSE_MS))
+        else:
+            self._complaint = ""
+            bus.con.connect("closed", self._reconnect)
+
+    def _reconnect(self, *_details: object) -> None:
+        self._let_go()
+        self._connect(_FIRST_PAUSE_MS)
+
+    def _let_go(self) -> None:
+        if self._held:
+            bus, registration, *_name = self._held
+            self._held = []
+            registration.unregister()
+            if not bus.con.is_closed():
+                bus.con.close_sync(None)

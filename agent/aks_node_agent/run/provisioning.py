@@ -1,0 +1,162 @@
+"""A run from the request to the verdict: refuse, propose, enforce, then promote or take back."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.model import secrets_of
+from aks_node_agent.engine.events import RunStarted, StateReached
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.locks import locked
+from aks_node_agent.host.machine import Host
+from aks_node_agent.phases.order import PHASES
+from aks_node_agent.report import verdict
+from aks_node_agent.report.cluster import tell_cluster
+from aks_node_agent.report.history import keep_run
+from aks_node_agent.report.reporter import Reporter, Watcher
+from aks_node_agent.run import accepted
+from aks_node_agent.run.accepted import Assignment
+from aks_node_agent.run.enforce import Enforcement, host_for
+from aks_node_agent.run.identity import claim_machine, is_live, leave_captured_image_behind
+from aks_node_agent.run.preview import protect_workloads
+from aks_node_agent.run.request import Request, resolve
+
+_LOCK_PATIENCE = 1200
+_PHASE_NAMES = tuple(phase.name for phase in PHASES)
+# A unit that a change broke is never worth waiting for, though its failure counts as transient.
+_BROKEN_NODE = (ExitCode.UNIT_START, ExitCode.KUBELET_START)
+
+
+@contextlib.contextmanager
+def exclusively(
+    host: Host, watcher: Watcher | None = None, *, wait: float = _LOCK_PATIENCE
+) -> Iterator[Reporter]:
+    """The run lock, and with it the right to report."""
+    with locked(host, "run", wait=wait):
+        yield Reporter(host, watcher)
+
+
+def provision(reporter: Reporter, request: Request) -> StateReached:
+    """Raises Failure for a request that is refused with nothing changed, not even the status."""
+    warnings: list[str] = []
+    host = replace(reporter.host, warn=warnings.append, progress=lambda _text: None)
+    leave_captured_image_behind(host)
+    live = is_live(host)
+    fresh = not (live or accepted.load(host, "accepted") or accepted.load(host, "candidate"))
+    try:
+        with explained():
+            assignment = resolve(host, request, reporter.redact)
+            bounded = host_for(host, assignment.config)
+            facts = Facts(bounded, assignment.instance)
+            for phase in PHASES:
+                phase.outline(assignment.config, facts)
+            if live:
+                protect_workloads(bounded, assignment, force=request.force)
+    except Failure as failure:
+        if not (fresh and request.document):
+            failure.cause = reporter.redact(failure.cause)
+            raise
+        claim_machine(host)
+        _announce(reporter, request.document.source, warnings)
+        return _conclude(reporter, StateReached.because("failed", failure), verdict.COMPLETE)
+    return enforce(reporter, assignment, warnings)
+
+
+def enforce(
+    reporter: Reporter, assignment: Assignment, warnings: list[str] | None = None
+) -> StateReached:
+    """Returns how the assignment fared, which after a roll-back is not the node's state."""
+    host = reporter.host
+    reporter.redact.learn(secrets_of(assignment.config))
+    previous = accepted.load(host, "accepted")
+    _announce(reporter, assignment.document.source, warnings or [])
+    marker = verdict.BASE_COMPLETE if assignment.config.pre_provision_only else verdict.COMPLETE
+    try:
+        with explained():
+            rebooted = bool(claim_machine(host).reboots)
+            if assignment == previous:
+                accepted.discard(host, "candidate")
+            else:
+                accepted.propose(host, assignment)
+            promised = assignment == previous if previous else rebooted
+            outcome = Enforcement(reporter, assignment, promised=promised).run()
+            if outcome.state != "reboot-pending":
+                accepted.promote(host)
+    except KeyboardInterrupt:
+        _withdraw(reporter, has_payload=bool(previous))
+        raise
+    except Failure as failure:
+        outcome = StateReached.because("failed", failure)
+        if previous and previous != assignment and _calls_for_roll_back(failure):
+            cause = f"the change was rolled back (exit code {outcome.exit_code}): {failure.cause}"
+            enforce(reporter, previous, [cause])
+            return replace(outcome, error=reporter.redact(cause))
+        if previous and failure.code == ExitCode.REBOOT_REQUIRED:
+            outcome = replace(outcome, state="degraded")
+    outcome = _conclude(reporter, outcome, marker)
+    if outcome.state != "reboot-pending":
+        tell_cluster(host_for(host, assignment.config), reporter.status)
+    return outcome
+
+
+def _calls_for_roll_back(failure: Failure) -> bool:
+    if failure.code == ExitCode.REBOOT_REQUIRED:
+        return False  # the candidate takes effect when someone reboots
+    return failure.code in _BROKEN_NODE or not failure.transient
+
+
+def _announce(reporter: Reporter, source: str, warnings: list[str]) -> None:
+    reporter.emit(RunStarted(source, _PHASE_NAMES))
+    for text in warnings:
+        reporter.host.warn(text)
+
+
+def _conclude(reporter: Reporter, outcome: StateReached, marker: str) -> StateReached:
+    host = reporter.host
+    same_verdict = verdict.recorded_exit_code(host) == 0 == outcome.exit_code
+    with reporter.concluding(outcome):
+        if reporter.changes or not (same_verdict and host.files.exists(marker)):
+            try:
+                reporter.write_verdict(marker)
+                keep_run(host, reporter.status)
+            except OSError as error:
+                cause = outcome.error or f"cannot write {verdict.RESULT}: {error.strerror}"
+                code = outcome.exit_code or ExitCode.FILE_WRITE
+                outcome = StateReached("failed", code, cause, outcome.hint, transient=True)
+                reporter.emit(outcome)
+    return replace(outcome, error=reporter.status.error, hint=reporter.status.hint)
+
+
+def _withdraw(reporter: Reporter, *, has_payload: bool) -> None:
+    accepted.discard(reporter.host, "candidate")
+    changed = "; ".join(reporter.changes) or "nothing"
+    reporter.emit(
+        StateReached(
+            "degraded" if has_payload else "failed",
+            130,
+            f"interrupted, and the new payload withdrawn. Already changed: {changed}",
+            "Run `aks-node-agent apply` to return to the accepted payload." if has_payload else "",
+        )
+    )
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Even a bug must end in a verdict, or the platform waits for its own timeout."""
+    try:
+        yield
+    except Failure:
+        raise
+    except PermissionError as error:
+        raise Failure(str(error), ExitCode.FILE_WRITE, hint="Run this as root.") from error
+    except OSError as error:
+        raise Failure(str(error), ExitCode.FILE_WRITE, transient=True) from error
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Failure(
+            f"internal error at {place.filename}:{place.lineno}: {type(error).__name__}: {error}",
+            ExitCode.BAD_INPUT,
+            hint="This is a bug in aks-node-agent; please report it.",
+        ) from error

@@ -1,0 +1,64 @@
+"""Turns what a caller asks for into a validated assignment. Nothing here changes the machine."""
+
+from dataclasses import dataclass, replace
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.model import secrets_of
+from aks_node_agent.config.redaction import Redactor
+from aks_node_agent.host import imds
+from aks_node_agent.host.machine import Host
+from aks_node_agent.payload import sources
+from aks_node_agent.payload.document import Document
+from aks_node_agent.payload.reader import read
+from aks_node_agent.run import accepted
+from aks_node_agent.run.accepted import Assignment
+from aks_node_agent.run.identity import saved_identity
+
+_IMDS_PATIENCE_WITH_SAVED_FACTS = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    document: Document | None = None
+    """None means the payload that the node has, or else the one that it can find."""
+    mig_layout: tuple[str, ...] = ()
+    force: bool = False
+    discovered: bool = False
+
+
+def discover(host: Host) -> Document | None:
+    identity = saved_identity(host)
+    return sources.find(host, written_after=identity.payloads_after if identity else None)
+
+
+def resolve(host: Host, request: Request, redactor: Redactor) -> Assignment:
+    saved = accepted.load(host, "accepted") or accepted.load(host, "candidate")
+    if saved:
+        redactor.learn(secrets_of(saved.config))
+    if request.document:
+        assignment = Assignment(request.document, request.mig_layout, None, request.discovered)
+    elif saved:
+        assignment = replace(saved, mig_layout=request.mig_layout or saved.mig_layout)
+    elif document := discover(host):
+        assignment = Assignment(document, request.mig_layout, discovered=True)
+    else:
+        raise Failure(
+            "this node has no payload yet",
+            ExitCode.BAD_INPUT,
+            hint="Name a payload file.",
+        )
+    reading = read(assignment.document)
+    redactor.learn(secrets_of(reading.config))
+    for finding in reading.warnings:
+        host.warn(str(finding))
+    return replace(assignment, instance=_instance(host, saved.instance if saved else None))
+
+
+def _instance(host: Host, saved: imds.InstanceMetadata | None) -> imds.InstanceMetadata | None:
+    if not saved:
+        return imds.instance(host)
+    try:
+        return imds.instance(host.within(_IMDS_PATIENCE_WITH_SAVED_FACTS))
+    except Failure as failure:
+        host.warn(f"{failure.cause}; using what IMDS said before")
+        return saved

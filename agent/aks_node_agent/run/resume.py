@@ -1,0 +1,71 @@
+"""What the daemon does unasked: it picks up from wherever the saved state says the node is."""
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.engine.events import NodeState, StateReached
+from aks_node_agent.engine.ledger import Ledger
+from aks_node_agent.host.kubernetes import KUBECONFIG
+from aks_node_agent.host.machine import Host
+from aks_node_agent.payload.document import Document
+from aks_node_agent.report import verdict
+from aks_node_agent.report.reporter import Reporter
+from aks_node_agent.run import accepted
+from aks_node_agent.run.accepted import Assignment
+from aks_node_agent.run.audit import audit
+from aks_node_agent.run.identity import (
+    is_live,
+    leave_captured_image_behind,
+    saved_identity,
+)
+from aks_node_agent.run.provisioning import enforce, provision
+from aks_node_agent.run.request import Request, discover
+
+# Short, so that a silent IMDS does not hide a file that arrives meanwhile. The daemon looks again.
+_DISCOVERY_PATIENCE = 15
+
+
+def resume(reporter: Reporter) -> None:
+    host, status = reporter.host, reporter.status
+    leave_captured_image_behind(host)
+    current, candidate = accepted.load(host, "accepted"), accepted.load(host, "candidate")
+    if candidate and (current or not _superseded(host, candidate)):
+        enforce(reporter, candidate)
+    elif current and (status.state == "failed" or Ledger.load(host).changes):
+        enforce(reporter, current)  # a repair was cut short, and may owe a restart
+    elif current:
+        audit(reporter, current, patient=status.state == "provisioning")
+    elif _provisioned_by_others(host):
+        hint = "Something else provisioned this node. `aks-node-agent apply FILE` takes it over."
+        _enter(reporter, "observing", hint)
+    elif document := _look_for_payload(host):
+        provision(reporter, Request(document, discovered=True))
+    else:
+        _enter(reporter, "waiting-for-payload", "`aks-node-agent apply FILE` hands one over.")
+
+
+def _superseded(host: Host, candidate: Assignment) -> bool:
+    """Someone whose first payload failed corrects it at its source and restarts the agent."""
+    if not (candidate.discovered and verdict.recorded_exit_code(host)):
+        return False
+    if _look_for_payload(host) in (None, candidate.document):
+        return False
+    accepted.discard(host, "candidate")
+    return True
+
+
+def _look_for_payload(host: Host) -> Document | None:
+    try:
+        return discover(host.within(_DISCOVERY_PATIENCE))
+    except Failure as failure:
+        host.warn(failure.cause)
+        return None
+
+
+def _provisioned_by_others(host: Host) -> bool:
+    if saved_identity(host):
+        return False
+    return host.files.exists(verdict.COMPLETE) or host.files.exists(KUBECONFIG) or is_live(host)
+
+
+def _enter(reporter: Reporter, state: NodeState, hint: str) -> None:
+    if (reporter.status.state, reporter.status.hint) != (state, hint):
+        reporter.emit(StateReached(state, hint=hint))
