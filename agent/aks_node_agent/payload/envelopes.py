@@ -20,18 +20,16 @@ PAYLOAD_FILES = (
 )
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_BASE64 = re.compile(r"[A-Za-z0-9+/\s]+[=\s]*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]+(?:=[=\s]*)?")
 _MIME = re.compile(r"(?:[\w-]+:.*\n){0,8}(?:MIME-Version|Content-Type):", re.IGNORECASE)
 _FIRST_CODE_LINE = re.compile(r"^[^\S\n]*([^#\s].*)", re.MULTILINE)
 _YAML_START = re.compile(r"""---|%YAML|["{\[]|- |'?[\w.-]+'? *:(?:\s|$)""")
 _HEREDOC = re.compile(r"""<<-? ?['"]?(\w+)""")
-_SPLIT_COMMAND = re.compile(
-    r"""echo ['"]?([A-Za-z0-9+/=]+)['"]? *\| *base64 -d[^;&\n]{0,99}boothook"""
-)
+_SPLIT_COMMAND = re.compile(r"""\s*echo ['"]?([A-Za-z0-9+/=]{64,})""")
 _CUSTOM_DATA_ELEMENT = ".//{http://schemas.microsoft.com/windowsazure}CustomData"
 # Tells a damaged payload, which is an error, from somebody else's custom data, which is not.
 _PAYLOAD_WORDS = re.compile(
-    rb"kubernetes_?version|api_?server_?(name|endpoint)|gpu_?config|aks-node-controller-",
+    rb"kubernetes_?version|api_?server_?(name|endpoint)|gpu_?config|aks-node-controller-(config|nbc)",
     re.IGNORECASE,
 )
 _FORMATS = "A payload is AKSNodeConfig JSON or YAML, a CSE command, or a file of its variables."
@@ -91,9 +89,9 @@ class _Unwrapper:
     def _open_lines(self, text: str) -> Iterator[Unwrapped]:
         if files := _heredocs(text):
             return self._payload_file(files, "script")
-        if command := _SPLIT_COMMAND.search(text):
+        if command := _SPLIT_COMMAND.match(text):
             return self.open(command[1])
-        if text.lstrip().startswith("#cloud-config") and not _mentions_payload(text):
+        if text.lstrip().startswith("#cloud-config") and not any(map(text.count, PAYLOAD_FILES)):
             raise _holds_none("cloud-config")
         code = _FIRST_CODE_LINE.search(text)
         if not (code and _YAML_START.match(code[1])):

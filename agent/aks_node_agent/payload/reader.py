@@ -1,12 +1,13 @@
 """From a document to a NodeConfig: envelopes, then the dialect, then validation."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.config.model.option import stated_leaves
 from aks_node_agent.config.secret import Secret
+from aks_node_agent.mig.layout import BadLayout, parse_name
 from aks_node_agent.payload import envelopes
 from aks_node_agent.payload.dialects import aks_node_config, cse, draft
 from aks_node_agent.payload.dialects.translation import Translation
@@ -20,12 +21,13 @@ from aks_node_agent.payload.validation import check
 class Reading:
     config: NodeConfig
     warnings: tuple[Finding, ...]
-    dialect: str
 
 
-def read(document: Document) -> Reading:
-    """The payload, fit to provision a node. Raises BadPayload with all that is wrong with it."""
+def read(document: Document, amend: Callable[[NodeConfig], NodeConfig] | None = None) -> Reading:
+    """The payload, amended and fit to provision a node. BadPayload holds all that is wrong."""
     translation = _translate(document)
+    if amend:
+        translation = replace(translation, config=amend(translation.config))
     unreadable = tuple(finding.path for finding in translation.findings if finding.is_error)
     judged = [
         finding
@@ -81,10 +83,10 @@ def _tidied(config: NodeConfig) -> NodeConfig:
 
 
 def _profile_name(written: str) -> str:
-    name = written.strip()
-    if re.fullmatch(r"mig\dg|\dg\.\d+gb\S*", name, re.IGNORECASE):
-        return name.lower().replace("mig", "MIG")
-    return name
+    try:
+        return parse_name(written)
+    except BadLayout:
+        return written.strip()
 
 
 def _exposure(document: Document, config: NodeConfig) -> Iterator[Finding]:
@@ -104,7 +106,7 @@ def _conclude(document: Document, translation: Translation, judged: list[Finding
         findings.append(warning("", "limit", f"{more} more findings are not shown"))
     if findings and findings[0].is_error:
         raise BadPayload(*findings, source=document.source)
-    return Reading(translation.config, tuple(findings), translation.dialect)
+    return Reading(translation.config, tuple(findings))
 
 
 def _with_own_name(finding: Finding, names: Mapping[str, str]) -> Finding:

@@ -18,7 +18,7 @@ def recognises(tree: dict[str, Any]) -> bool:
 
 
 def translate(tree: dict[str, Any]) -> Translation:
-    return Translation("AKSNodeConfig", *read_fields(tree, NodeConfig))
+    return Translation(*read_fields(tree, NodeConfig))
 
 
 def read_fields(tree: dict[str, Any], message: type[Config]) -> tuple[Config, list[Finding]]:

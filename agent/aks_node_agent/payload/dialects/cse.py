@@ -71,8 +71,7 @@ def translate(text: str) -> Translation:
     findings += _check_variables(assignments)
     findings += _check_switches(values)
     config, unreadable = structure(_tree(values, findings), NodeConfig)
-    dialect = "CSE command" if _LAST_WORDS in text else "CSE variables"
-    return Translation(dialect, with_fields_of_files(config), findings + unreadable, NAMES)
+    return Translation(with_fields_of_files(config), findings + unreadable, NAMES)
 
 
 def _tree(values: dict[str, str], findings: list[Finding]) -> dict[str, Any]:

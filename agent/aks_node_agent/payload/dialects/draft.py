@@ -83,7 +83,7 @@ _DER_SEQUENCE = b"\x30\x82"
 def recognises(tree: dict[str, Any]) -> bool:
     """The draft has no `version`. With one, only its endpoint tells it from misplaced fields."""
     keys = {spellings_in(Draft).get(key) for key in tree.keys() - spellings_in(NodeConfig).keys()}
-    return "api_server_endpoint" in keys if "version" in tree else bool(keys - {None})
+    return "api_server_endpoint" in keys if tree.get("version") else bool(keys - {None})
 
 
 def translate(tree: dict[str, Any]) -> Translation:
@@ -105,7 +105,7 @@ def translate(tree: dict[str, Any]) -> Translation:
             findings.append(error(path, "duplicate", "is given under both names", "Keep one."))
         config = _with(config, names, value)
     findings += _check_identity(draft.identity_configuration)
-    return Translation("draft Configuration", config, findings, NAMES)
+    return Translation(config, findings, NAMES)
 
 
 def _values(draft: Draft, host: str, port: int | None) -> tuple[object, ...]:

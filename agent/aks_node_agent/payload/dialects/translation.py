@@ -9,7 +9,6 @@ from aks_node_agent.payload.findings import Finding
 
 @dataclass(frozen=True)
 class Translation:
-    dialect: str
     config: NodeConfig
     findings: list[Finding]
     names: Mapping[str, str] = field(default_factory=dict)

@@ -70,6 +70,8 @@ def _check_expansion(text: str) -> None:
         if isinstance(event, yaml.ScalarEvent):
             size = anchored[event.anchor] = _Size(1, len(event.value))
         elif isinstance(event, yaml.AliasEvent):
+            if event.anchor in dict(open_collections):  # It would hold itself.
+                limits.check_depth(limits.MAX_DEPTH + 1)
             size = anchored.get(event.anchor, size)
         elif isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, _Size(values, characters)))

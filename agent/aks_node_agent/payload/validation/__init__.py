@@ -2,11 +2,11 @@
 
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.payload.findings import Finding
-from aks_node_agent.payload.validation import cluster, forms, kubelet, system
+from aks_node_agent.payload.validation import cluster, forms, gpu, kubelet, system
 
 
 def check(config: NodeConfig) -> list[Finding]:
     malformed = list(forms.check(config))
     faulted = {finding.path for finding in malformed}
-    others = (finding for rules in (cluster, kubelet, system) for finding in rules.check(config))
+    others = [each for rules in (cluster, kubelet, system, gpu) for each in rules.check(config)]
     return malformed + [finding for finding in others if finding.path not in faulted]

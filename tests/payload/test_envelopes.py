@@ -1,0 +1,108 @@
+import base64
+import json
+from functools import reduce
+
+import pytest
+
+from aks_node_agent.payload.findings import BadPayload, NoPayload
+from aks_node_agent.payload.limits import MAX_BYTES
+from tests.support import payloads
+from tests.support.payloads import JOINABLE, JOINABLE_VARIABLES, b64, gzipped, parsed
+
+CLEAN = parsed(JOINABLE).config
+TEXTS = {
+    "json": json.dumps(JOINABLE, indent=2),
+    "yaml": "".join(f"{key}: {json.dumps(value)}\n" for key, value in JOINABLE.items()),
+    "variables": payloads.variable_file(JOINABLE_VARIABLES),
+    "command": payloads.cse_command(JOINABLE_VARIABLES) + "\n",
+    "wrapped-base64": base64.encodebytes(gzipped(JOINABLE)).decode().replace("=", ""),
+    "quoted-base64": f'"{b64(JOINABLE)}"\n',
+    **{wrap.__name__: wrap(JOINABLE) for wrap in payloads.ENVELOPES if wrap is not gzipped},
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("text", TEXTS.values(), ids=TEXTS)
+def test_every_shape_as_windows_saves_it(text, encoding):
+    saved = text.replace("\r\n", "\n").replace("\n", "\r\n").encode(encoding)
+    assert parsed(saved).config == CLEAN
+
+
+def test_the_command_wins_over_the_json_beside_it():
+    script = payloads.boothook({"vm_size": "loses"})
+    script += payloads.heredoc(TEXTS["command"], payloads.COMMAND_FILE)
+    assert parsed(script).config == CLEAN
+
+
+def test_a_payload_may_be_a_mime_part_beside_other_peoples():
+    parts = [("text/x-shellscript", "#!/bin/sh\nLOCATION=x\n"), ("text/plain", TEXTS["yaml"])]
+    assert parsed(payloads.multipart(*parts)).config == CLEAN
+
+
+def test_cloud_config_with_its_own_encodings():
+    for content in (json.dumps(b64(gzipped(JOINABLE))), json.dumps(TEXTS["json"])):
+        text = f"#cloud-config\nwrite_files: [{{path: {payloads.CONFIG_FILE}, content: {content}}}]"
+        assert parsed(text).config == CLEAN
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        payloads.classic_custom_data(),
+        payloads.ignition("tar", "/var/lib/ignition/ignition-files.tar"),
+        payloads.boothook("x", "/opt/azure/containers/aks-node-controller-hotfix.json"),
+        payloads.multipart(("text/cloud-config", "#cloud-config\npackages: [git]\n")),
+        "#cloud-config\nruncmd:\n- /opt/azure/containers/aks-node-controller-launcher.sh\n",
+        "#!/bin/sh\nKUBERNETES_VERSION=1.30.0\necho it's mine\n",
+    ],
+    ids=["classic", "ignition", "boothook", "mime", "cloud-config", "script"],
+)
+def test_custom_data_without_a_payload_says_how_to_hand_the_command_over(content):
+    with pytest.raises(NoPayload, match="holds no payload") as caught:
+        parsed(content)
+    assert "provision --from-env" in caught.value.hint
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "hello world", "a: [", "[1]", '{"a": 1}', "<html>", b"\x89PNG\xff", "version: '3'\nx: y"],
+)
+def test_other_things_are_no_payload(content):
+    with pytest.raises(NoPayload):
+        parsed(content)
+
+
+@pytest.mark.parametrize("wrap", payloads.ENVELOPES)
+def test_an_envelope_that_is_cut_off_is_broken_and_not_empty(wrap):
+    whole = payloads.as_bytes(wrap(JOINABLE))
+    with pytest.raises(BadPayload) as caught:
+        parsed(whole[:-200])
+    assert not isinstance(caught.value, NoPayload)
+
+
+def _bomb(template):
+    levels = (f"a{n + 1}: &a{n + 1} {template.replace('@', f'*a{n}')}\n" for n in range(60))
+    return "a0: &a0 {k: v}\n" + "".join(levels)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: b" " * (MAX_BYTES + 1), "larger than 4 MiB"),
+        (lambda: gzipped(b"\0" * MAX_BYTES) * 200, "larger than 4 MiB"),
+        (lambda: f"a: &a {'x' * 100_000}\nb: [{'*a,' * 50}]", "larger than 4 MiB"),
+        (lambda: reduce(lambda inner, _: gzipped(inner), range(33), JOINABLE), "layers"),
+        (lambda: payloads.multipart(*[("text/plain", "x")] * 40), "layers"),
+        (lambda: '{"a":' * 100_000, "levels deep"),
+        (lambda: '{"a":' * 40 + "1" + "}" * 40, "levels deep"),
+        (lambda: "a: " + "[" * 500, "levels deep"),
+        (lambda: "a: &a [*a]", "levels deep"),
+        (lambda: _bomb("[@, @]"), "20000 values"),
+        (lambda: _bomb("{<<: [@, @]}"), "20000 values"),
+        (lambda: {"custom_ca_certs": [0] * 30_000}, "20000 values"),
+        (lambda: "NO_PROXY_URLS=" + "a," * 30_000, "20000 values"),
+    ],
+)
+def test_limits(make, expected):
+    with pytest.raises(BadPayload, match=expected):
+        parsed(make())
