@@ -1,0 +1,181 @@
+"""`mig`: partitions by itself, with nothing but NVML."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from aks_node_agent.cli.output import json_option, show, show_json, show_progress, show_warning
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.text import printable
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.nvml.model import Gpu
+from aks_node_agent.mig import partitioner
+from aks_node_agent.mig.catalogue import CARDS
+from aks_node_agent.mig.drawing import draw_gpus, draw_plan
+from aks_node_agent.mig.layout import MIG_OFF, Layout, parse_layout, parse_name, wanted_layout
+from aks_node_agent.mig.planner import plan_for_card
+
+_COLOURS = {
+    **dict.fromkeys(("added", "idle"), "green"),
+    **dict.fromkeys(("removed", "broken"), "red"),
+    **dict.fromkeys(("mended", "busy"), "yellow"),
+    "free": "bright_black",
+}
+_NOTE = re.compile(rf"\b({'|'.join(_COLOURS)})(?= *\|)")
+
+_force_option = click.option(
+    "--force", is_flag=True, help="Go ahead although the node's payload sets the layout."
+)
+
+
+def _layout_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
+    for parameter in (
+        click.option("--payload", metavar="FILE", help="The layout that this payload asks for."),
+        click.option("--profile", metavar="NAME", help="One profile, as often as it fits."),
+        click.argument("layout", required=False),
+    ):
+        function = parameter(function)
+    return function
+
+
+@click.group("mig")
+def command() -> None:
+    """Plan, show and change the GPUs' MIG partitions.
+
+    A LAYOUT is profile names joined by commas, such as MIG3g,MIG2g,MIG1g or 1g.20gb,3g.40gb.
+    """
+
+
+@command.command("plan")
+@_layout_parameters
+@click.option(
+    "--gpu",
+    "model",
+    type=click.Choice(list(CARDS), case_sensitive=False),
+    metavar="MODEL",
+    help=f"Plan for a fresh card instead of this machine's: {', '.join(CARDS)}.",
+)
+@json_option
+@click.pass_obj
+def plan(host: Host, /, model: str | None, as_json: bool, **given: str | None) -> None:
+    """Draw what a layout would change, and change nothing."""
+    if (layout := _chosen_layout(**given)) is None:
+        return _nothing_asked(as_json)
+    planned = plan_for_card(CARDS[model], layout) if model else partitioner.plan(host, layout)
+    if not as_json:
+        return _show_drawing(draw_plan(planned))
+    gpus = [each.as_json() for each in planned.gpus]
+    summary = {"changes": planned.changes, "reboot_likely": planned.reboot_likely}
+    return show_json({**summary, "gpus": gpus})
+
+
+@command.command("show")
+@json_option
+@click.pass_obj
+def show_partitions(host: Host, as_json: bool) -> None:
+    """Draw what the GPUs hold, and who is using it."""
+    found = partitioner.survey(host)
+    if as_json:
+        show_json({"driver_version": found.driver_version, "gpus": [*map(_in_full, found.gpus)]})
+    elif found.gpus:
+        _show_drawing(draw_gpus(found.gpus))
+    elif not found.unreadable:
+        show("The driver lists no GPU.")
+    for failure in found.unreadable[1:]:
+        show_warning(failure.cause)
+    if found.unreadable:
+        raise found.unreadable[0]
+
+
+@command.command("apply")
+@_layout_parameters
+@_force_option
+@json_option
+@click.pass_obj
+def apply(host: Host, /, force: bool, as_json: bool, **given: str | None) -> None:
+    """Put a layout on every GPU with the least change. It never reboots."""
+    if (layout := _chosen_layout(**given)) is None:
+        return _nothing_asked(as_json)
+    return _partition(host, layout, force, as_json)
+
+
+@command.command("clear")
+@_force_option
+@json_option
+@click.pass_obj
+def clear(host: Host, force: bool, as_json: bool) -> None:
+    """Remove every instance and turn MIG off."""
+    _partition(host, MIG_OFF, force, as_json)
+
+
+def _partition(host: Host, layout: Layout, force: bool, as_json: bool) -> None:
+    if not force and (accepted := _accepted_layout(host)):
+        raise Failure(
+            f"this node's payload sets the layout to {accepted}, and the next boot restores it",
+            ExitCode.NEEDS_FORCE,
+            hint="Use `aks-node-agent apply --mig-layout LAYOUT` for a lasting change, or --force.",
+        )
+    outcome = partitioner.apply(replace(host, progress=show_progress, warn=show_warning), layout)
+    if as_json:
+        show_json({"changes": outcome.plan.changes, "gpus": [*map(_in_full, outcome.gpus)]})
+        return
+    if not outcome.plan.changes:
+        show_progress("nothing to change")
+    _show_drawing(draw_gpus(outcome.gpus))
+
+
+def _chosen_layout(layout: str | None, profile: str | None, payload: str | None) -> Layout | None:
+    match layout, profile, payload:
+        case str(), None, None:
+            return parse_layout(layout)
+        case None, str(), None:
+            return Layout((parse_name(profile),), fill=True)
+        case None, None, str():
+            return _layout_in_payload(payload)
+    raise click.UsageError("Give one of LAYOUT, --profile and --payload.")
+
+
+def _layout_in_payload(file: str) -> Layout | None:
+    from aks_node_agent.cli.payload_input import read_file
+    from aks_node_agent.payload.reader import read_unvalidated
+
+    gpu_config = read_unvalidated(read_file(file)).config.gpu_config
+    layout = wanted_layout(gpu_config)
+    if layout and gpu_config.enable_nvidia is False:
+        show_warning("the payload's layout is not used, because enable_nvidia is false")
+        return None
+    return layout
+
+
+def _accepted_layout(host: Host) -> Layout | None:
+    from aks_node_agent.run.accepted import accepted_config
+
+    config = accepted_config(host)
+    if config is None or config.gpu_config.enable_nvidia is False:
+        return None
+    return wanted_layout(config.gpu_config)
+
+
+def _nothing_asked(as_json: bool) -> None:
+    show_progress("the payload asks for no MIG layout, so the GPUs are left as they are")
+    if as_json:
+        show_json({"changes": False, "gpus": []})
+
+
+def _in_full(gpu: Gpu) -> dict[str, object]:
+    instances = [
+        {**each.as_json(), "whole": each.is_whole, "holders": each.holders}
+        for each in gpu.instances
+    ]
+    pending = replace(gpu, mig_enabled=gpu.mig_pending).mig_mode
+    more = {"pending_mig_mode": pending, "pci_address": gpu.pci_address, "holders": gpu.holders}
+    return {**gpu.as_json(), **more, "instances": instances}
+
+
+def _show_drawing(drawing: str) -> None:
+    coloured = _NOTE.sub(lambda note: click.style(note[0], _COLOURS[note[0]]), printable(drawing))
+    click.echo(coloured, color=False if os.environ.get("NO_COLOR") else None)

@@ -1,0 +1,98 @@
+"""Draws a GPU's memory slots in plain ASCII. Words, not colours, say what happens to each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from aks_node_agent.host.nvml.model import Gpu, Instance, Placement
+from aks_node_agent.mig.planner import GpuPlan, Plan
+from aks_node_agent.mig.solver import slot_count
+from aks_node_agent.mig.wording import alike, mode_of
+
+_MARGIN = 6
+_SLOT_WIDTH = 9
+"""With its left edge. Eight slots then fit 80 columns."""
+
+
+@dataclass(frozen=True)
+class _Box:
+    start: int
+    size: int
+    title: str
+    note: str
+
+
+def draw_gpus(gpus: Iterable[Gpu]) -> str:
+    """What the GPUs hold. Those that are alike are drawn once."""
+    return _join({gpu.index: _draw_gpu(gpu) for gpu in gpus})
+
+
+def draw_plan(plan: Plan) -> str:
+    return _join({each.gpu.index: _draw_change(each) for each in plan.gpus})
+
+
+def _join(pictures: dict[int, str]) -> str:
+    return "\n\n".join(f"{gpus}: {picture}" for gpus, picture in alike(pictures).items())
+
+
+def _draw_gpu(gpu: Gpu) -> str:
+    lines = [f"{gpu.name}, {mode_of(gpu)}"]
+    if gpu.mig_enabled:
+        boxes = [_box(instance, _condition(instance)) for instance in gpu.instances]
+        lines += _grid({"": boxes}, slot_count(gpu.profiles))
+    for instance in gpu.instances:
+        if instance.flaw:
+            lines.append(f"{instance} has {instance.flaw}")
+        lines += [f"{instance} is in use by {holder}" for holder in instance.holders]
+    return "\n".join([*lines, *(f"in use by {holder}" for holder in gpu.holders)])
+
+
+def _draw_change(plan: GpuPlan) -> str:
+    staying = [_box(i, "kept") for i in plan.kept] + [_box(i, "mended") for i in plan.mended]
+    rows = {}
+    if plan.removed:
+        rows["now"] = staying + [_box(instance, "removed") for instance in plan.removed]
+    if plan.target:
+        added = [_box(placement, "added") for placement in plan.added]
+        rows["after" if rows else ""] = staying + added
+    slots = slot_count([*plan.gpu.profiles, *(placement.profile for placement in plan.target)])
+    actions = [f"- {action}" for action in plan.actions()] or ["no change"]
+    return "\n".join([f"{plan.gpu.name}, {mode_of(plan.gpu)}", *_grid(rows, slots), *actions])
+
+
+def _condition(instance: Instance) -> str:
+    if instance.holders:
+        return "busy"
+    return "idle" if instance.is_whole else "broken"
+
+
+def _box(placement: Placement, note: str) -> _Box:
+    return _Box(placement.start, placement.size, placement.profile.name, note)
+
+
+def _grid(rows: dict[str, list[_Box]], slots: int) -> list[str]:
+    if not rows:
+        return []
+    narrow = [box for boxes in rows.values() for box in boxes if box.size == 1]
+    width = max([_SLOT_WIDTH, *(len(box.title) + 1 for box in narrow)])
+    lines = ["slot".ljust(_MARGIN) + "".join(f" {slot}".ljust(width) for slot in range(slots))]
+    above: list[_Box] = []
+    for label, boxes in rows.items():
+        row = _with_free_slots(boxes, slots)
+        lines.append(_rule([*above, *row], slots, width))
+        for margin, texts in ((label, [b.title for b in row]), ("", [b.note for b in row])):
+            cells = (text.center(b.size * width - 1) for text, b in zip(texts, row, strict=True))
+            lines.append(f"{margin:{_MARGIN}}|{'|'.join(cells)}|")
+        above = row
+    return [line.rstrip() for line in (*lines, _rule(above, slots, width))]
+
+
+def _with_free_slots(boxes: Sequence[_Box], slots: int) -> list[_Box]:
+    taken = {slot for box in boxes for slot in range(box.start, box.start + box.size)}
+    free = [_Box(slot, 1, "", "free") for slot in range(slots) if slot not in taken]
+    return sorted([*boxes, *free], key=lambda box: box.start)
+
+
+def _rule(boxes: Sequence[_Box], slots: int, width: int) -> str:
+    edges = {box.start for box in boxes}
+    parts = (("+" if slot in edges else "-").ljust(width, "-") for slot in range(slots))
+    return f"{' ' * _MARGIN}{''.join(parts)}+"

@@ -1,0 +1,164 @@
+"""The least change that takes a GPU to a layout. Nothing here touches the machine."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.host.nvml.model import Gpu, Instance, Placement, Profile
+from aks_node_agent.mig.catalogue import Card, card_by_pci_id
+from aks_node_agent.mig.layout import Layout
+from aks_node_agent.mig.solver import arrangements, resolve
+from aks_node_agent.mig.wording import by_gpu, listed
+
+IN_USE_HINT = "Stop what holds it, or choose a layout that keeps it. `mig show` lists the holders."
+_WHOLE_GPU = "nvidia.com/gpu"
+
+
+@dataclass(frozen=True)
+class GpuPlan:
+    gpu: Gpu
+    mig_enabled: bool
+    target: tuple[Placement, ...]
+    """In the layout's order. Empty with MIG on where nothing knows the profiles until it is on."""
+
+    @property
+    def kept(self) -> list[Instance]:
+        return [i for i in self.gpu.instances if i.placement in self.target and i.is_whole]
+
+    @property
+    def mended(self) -> list[Instance]:
+        """They stay, and get the one compute instance that fills them."""
+        return [i for i in self.gpu.instances if i.placement in self.target and not i.is_whole]
+
+    @property
+    def removed(self) -> list[Instance]:
+        return [each for each in self.gpu.instances if each.placement not in self.target]
+
+    @property
+    def added(self) -> list[Placement]:
+        present = [instance.placement for instance in self.gpu.instances]
+        return [placement for placement in self.target if placement not in present]
+
+    @property
+    def changes_mode(self) -> bool:
+        """Calling off a pending change counts too: the next reboot would carry it out."""
+        return {self.gpu.mig_enabled, self.gpu.mig_pending} != {self.mig_enabled}
+
+    @property
+    def reboot_likely(self) -> bool:
+        return self.gpu.needs_reset and self.gpu.mig_enabled != self.mig_enabled
+
+    @property
+    def changes(self) -> bool:
+        return self.changes_mode or bool(self.removed or self.mended or self.added)
+
+    @property
+    def conflicts(self) -> list[str]:
+        """What the change would take away from a workload."""
+        taken = [(f"{each} on ", each.holders) for each in (*self.removed, *self.mended)]
+        if self.gpu.mig_enabled != self.mig_enabled:
+            taken.append(("", self.gpu.holders))
+        return [
+            f"{what}GPU {self.gpu.index} is in use by {' and '.join(holders)}"
+            for what, holders in taken
+            if holders
+        ]
+
+    def actions(self) -> list[str]:
+        """What will be done, in the order in which it will be."""
+        reboot = " (needs a reboot)" * self.reboot_likely
+        turn = [f"turn MIG {'on' if self.mig_enabled else 'off'}{reboot}"] * self.changes_mode
+        groups = ("remove", self.removed), ("mend", self.mended), ("add", self.added)
+        reshape = [f"{verb} {listed(group)}" for verb, group in groups if group]
+        if self.mig_enabled and not self.target:
+            reshape.append("add the layout once the driver lists its profiles")
+        return [*turn, *reshape] if self.mig_enabled else [*reshape, *turn]
+
+    def as_json(self) -> dict[str, object]:
+        groups = {"kept": self.kept, "mended": self.mended, "removed": self.removed}
+        return {
+            **self.gpu.as_json(),
+            "changes_mode": self.changes_mode,
+            **{name: [each.as_json() for each in group] for name, group in groups.items()},
+            "added": [placement.as_json() for placement in self.added],
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    gpus: tuple[GpuPlan, ...]
+    follow_up_owed: bool = False
+    """A partitioner was killed before it had refreshed CDI and restarted what it had stopped."""
+
+    @property
+    def changes(self) -> bool:
+        return any(each.changes for each in self.gpus)
+
+    @property
+    def is_met(self) -> bool:
+        return not self.changes and not self.follow_up_owed
+
+    @property
+    def reboot_likely(self) -> bool:
+        return any(each.reboot_likely for each in self.gpus)
+
+    def refuse_if_in_use(self) -> None:
+        if conflicts := [conflict for each in self.gpus for conflict in each.conflicts]:
+            more = [f"and {len(conflicts) - 3} more"] * (len(conflicts) > 3)
+            raise Failure("; ".join(conflicts[:3] + more), ExitCode.MIG_IN_USE, hint=IN_USE_HINT)
+
+    def describe(self) -> list[str]:
+        changing = [each for each in self.gpus if each.changes]
+        lines = by_gpu({each.gpu.index: "; ".join(each.actions()) for each in changing})
+        if self.follow_up_owed and not lines:
+            return ["refresh CDI and restart the GPU services after an interrupted change"]
+        return lines
+
+    def resources_before(self, mixed: bool) -> dict[str, int]:
+        """What the device plugin advertises, under the strategy `mixed` or else `single`."""
+        states = [(each.gpu.mig_enabled, each.gpu.instances) for each in self.gpus]
+        return _resources(((on, [i for i in held if i.computes]) for on, held in states), mixed)
+
+    def resources_after(self, mixed: bool) -> dict[str, int]:
+        return _resources(((each.mig_enabled, each.target) for each in self.gpus), mixed)
+
+
+def plan_gpu(gpu: Gpu, layout: Layout) -> GpuPlan:
+    """Raises BadLayout where the layout cannot be on this GPU, whatever it holds now."""
+    if not layout.names:
+        return GpuPlan(gpu, False, ())
+    offered = gpu.profiles
+    if gpu.mig_capable and not gpu.mig_enabled and not offered:
+        if (card := card_by_pci_id(gpu.pci_id)) is None:
+            return GpuPlan(gpu, True, ())
+        offered = card.profiles
+    wanted = resolve(layout, offered, f"GPU {gpu.index} ({gpu.name})")
+    return GpuPlan(gpu, True, max(arrangements(wanted), key=lambda a: _merit(a, gpu, offered)))
+
+
+def plan_for_card(card: Card, layout: Layout, count: int = 1) -> Plan:
+    """For a fresh VM, from the catalogue alone."""
+    if layout.names:
+        resolve(layout, card.profiles, f"the {card.name}")
+    return Plan(tuple(plan_gpu(card.as_delivered(index), layout) for index in range(count)))
+
+
+def _merit(target: Sequence[Placement], gpu: Gpu, offered: Sequence[Profile]) -> tuple[int, ...]:
+    staying = [instance for instance in gpu.instances if instance.placement in target]
+    whole = [instance for instance in staying if instance.is_whole]
+    taken = sum(placement.slots for placement in target)
+    # Leaving the most room lets a later, larger layout keep what this one creates.
+    room = sum(not Placement(p, start).slots & taken for p in offered for start in p.starts)
+    return sum(bool(instance.holders) for instance in whole), len(whole), len(staying), room
+
+
+def _resources(gpus: Iterable[tuple[bool, Sequence[Placement]]], mixed: bool) -> dict[str, int]:
+    names = []
+    for mig_enabled, placements in gpus:
+        if not mig_enabled:
+            names.append(_WHOLE_GPU)
+        for placement in placements:
+            name = placement.profile.name.replace("+", ".")
+            names.append(f"nvidia.com/mig-{name}" if mixed else _WHOLE_GPU)
+    return dict(sorted(Counter(names).items()))

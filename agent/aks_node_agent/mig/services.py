@@ -1,0 +1,84 @@
+"""What surrounds a change: the services that hold GPUs open, and the CDI specification.
+
+That a follow-up is owed is saved before anything stops, so the next partitioner makes up for one
+that was killed.
+"""
+
+import contextlib
+import math
+from dataclasses import replace
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host.commands import ProgramMissing
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import Systemd
+
+MANAGED_UNITS = (
+    "nvidia-device-plugin.service",
+    "nvidia-dcgm.service",
+    "nvidia-dcgm-exporter.service",
+)
+CDI_SPECIFICATION = "/var/run/cdi/nvidia.yaml"
+
+
+def refresh_cdi(host: Host) -> None:
+    with contextlib.suppress(ProgramMissing):
+        host.run("nvidia-ctk", "cdi", "generate", f"--output={CDI_SPECIFICATION}")
+
+
+def follow_up_owed(host: Host) -> bool:
+    return host.files.exists(_owed_file(host))
+
+
+class Pause:
+    """The managed services, kept out of the way of one change."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._units: list[str] | None = None
+
+    def take_over(self) -> None:
+        """Take on what a killed partitioner still owes. Call this with the MIG lock held."""
+        if follow_up_owed(self._host):
+            self._units = self._host.files.text(_owed_file(self._host)).split()
+
+    def begin(self) -> bool:
+        """Returns whether any service had to stop."""
+        systemd = Systemd(self._host)
+        states = {unit: systemd.state(unit) for unit in MANAGED_UNITS if systemd.booted}
+        # An inactive unit is left alone: at boot, stopping it would cancel its queued start.
+        running = [unit for unit, state in states.items() if not state.stopped]
+        # The device plugin gives up on a GPU with no instances, which this change may cure.
+        failed = [unit for unit, state in states.items() if state.active == "failed"]
+        failed = [unit for unit in failed if systemd.enablement(unit) == "enabled"]
+        owed = {*running, *failed, *(self._units or ())}
+        self._units = [unit for unit in MANAGED_UNITS if unit in owed]
+        self._host.files.write(_owed_file(self._host), "\n".join(self._units))
+        for unit in failed:
+            systemd.reset_failed(unit)
+        for unit in reversed(running):
+            self._host.progress(f"stopping {unit}")
+            systemd.job("stop", unit)
+        return bool(running)
+
+    def end(self, *, wait: bool) -> None:
+        """Call this without the MIG lock, which a unit that starts may be waiting for."""
+        if self._units is None:
+            return
+        # Not bound by the deadline: a change that ran out of time must not leave services stopped.
+        host = replace(self._host, deadline=math.inf)
+        try:
+            refresh_cdi(host)
+        except Failure as failure:
+            host.warn(f"the CDI specification may be out of date: {failure}")
+        for unit in self._units:
+            host.progress(f"starting {unit}")
+            try:
+                Systemd(host).job("restart", unit, wait=wait)
+            except Failure as failure:
+                host.warn(failure.cause)
+        host.files.remove(_owed_file(host))
+
+
+def _owed_file(host: Host) -> str:
+    return f"{host.settings.run_dir}/mig-follow-up"

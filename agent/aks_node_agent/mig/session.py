@@ -1,0 +1,173 @@
+"""Work on single GPUs through one NVML child: reading, changing, trying again, reading back."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.host.gpu_holders import device_clients, with_holders
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.nvml.client import Nvml
+from aks_node_agent.host.nvml.model import Gpu, Instance, NvmlError, Placement, Status
+from aks_node_agent.mig.planner import IN_USE_HINT
+from aks_node_agent.mig.services import MANAGED_UNITS
+from aks_node_agent.mig.wording import contents_of, mode_of
+
+T = TypeVar("T")
+
+Computes = tuple[int | None, ...]
+"""The compute profiles inside one GPU instance."""
+WHOLE: Computes = (None,)
+Contents = Mapping[Placement, Computes]
+
+PAUSES = (0.25, 0.5, 1)
+"""Between the four tries that each call gets."""
+_RETRIED = (Status.IN_USE, Status.TIMEOUT, Status.NOT_READY, Status.UNKNOWN, Status.CRASHED)
+
+
+def contents(gpu: Gpu) -> Contents:
+    return {instance.placement: _computes(instance) for instance in gpu.instances}
+
+
+class Session:
+    def __init__(self, host: Host, nvml: Nvml) -> None:
+        self._host = host
+        self._nvml = nvml
+
+    def each(self, indices: Iterable[int], work: Callable[[int], T]) -> dict[int, T | Failure]:
+        """Do the work for every GPU, all at once unless the settings forbid it."""
+        results: dict[int, T | Failure] = {}
+        bugs: list[BaseException] = []
+
+        def work_on(index: int) -> None:
+            try:
+                results[index] = work(index)
+            except Failure as failure:
+                results[index] = failure
+            except BaseException as bug:
+                bugs.append(bug)
+
+        # Daemon threads, unlike an executor's, do not keep a stopped agent waiting for a hung call.
+        threads = [threading.Thread(target=work_on, args=(i,), daemon=True) for i in indices]
+        for thread in threads:
+            thread.start()
+            if not self._host.settings.mig_concurrent:
+                thread.join()
+        for thread in threads:
+            thread.join()
+        if bugs:
+            raise bugs[0]
+        return dict(sorted(results.items()))
+
+    def identify(self) -> tuple[str, int]:
+        return self._persist(lambda _again: self._nvml.identify())
+
+    def read(self, index: int) -> Gpu:
+        gpu = self._persist(lambda _again: self._nvml.read(index))
+        return with_holders(self._host, gpu, ignored_units=MANAGED_UNITS)
+
+    def set_mode(self, gpu: Gpu, enabled: bool) -> Gpu:
+        """Returns the GPU as read back, in that mode or waiting for a reset to get there."""
+
+        def attempt(_again: bool) -> Gpu:
+            activation = self._nvml.set_mode(gpu, enabled)
+            now = self.read(gpu.index)
+            if _has_mode(now, enabled) and (
+                now.mig_enabled == enabled or activation != Status.IN_USE
+            ):
+                return now
+            said = " because it is in use" if activation == Status.IN_USE else ""
+            cause = f"GPU {gpu.index} still has {mode_of(now)} after the mode was set{said}"
+            raise NvmlError(cause, activation or Status.UNKNOWN, ExitCode.MIG_MODE)
+
+        try:
+            return self._persist(attempt)
+        except NvmlError as error:
+            # Drivers differ in what they return for a change that is merely pending.
+            if error.status != Status.HUNG and _has_mode(now := self.read(gpu.index), enabled):
+                if error.status == Status.IN_USE and now.mig_enabled != enabled:
+                    self._host.warn(self._naming_clients(error).cause)
+                return now
+            raise self._naming_clients(error) from None
+
+    def reshape(self, gpu: Gpu, target: Contents, go_on: Callable[[], bool] = lambda: True) -> Gpu:
+        """Returns the GPU as read back: holding `target`, unless `go_on` called the work off."""
+
+        def attempt(again: bool) -> Gpu:
+            # A call that failed may have taken effect all the same, so each try looks first.
+            before = self.read(gpu.index) if again else gpu
+            finished = self._change(before, target, go_on)
+            now = self.read(gpu.index)
+            if finished and (found := contents(now)) != target:
+                same_places = found.keys() == target.keys()
+                raise NvmlError(
+                    f"the driver reported success, but GPU {gpu.index} has {contents_of(now)}",
+                    Status.UNKNOWN,
+                    ExitCode.MIG_COMPUTE_INSTANCE if same_places else ExitCode.MIG_GPU_INSTANCE,
+                )
+            return now
+
+        try:
+            return self._persist(attempt)
+        except NvmlError as error:
+            raise self._naming_clients(error) from None
+
+    def _change(self, gpu: Gpu, target: Contents, go_on: Callable[[], bool]) -> bool:
+        wrong = [each for each in gpu.instances if target.get(each.placement) != _computes(each)]
+        for instance in wrong:
+            if instance.holders:
+                cause = (
+                    f"{instance} on GPU {gpu.index} is in use by {' and '.join(instance.holders)}"
+                )
+                raise Failure(cause, ExitCode.MIG_IN_USE, hint=IN_USE_HINT)
+        for instance in wrong:
+            if not go_on():
+                return False
+            self._nvml.destroy_compute_instances(gpu, instance)
+            if instance.placement not in target:
+                self._nvml.destroy_gpu_instance(gpu, instance)
+        present = {instance.placement: instance for instance in gpu.instances}
+        for placement, computes in target.items():
+            existing = present.get(placement)
+            if existing and existing not in wrong:
+                continue
+            if not go_on():
+                return False
+            parent_id = existing.id if existing else self._nvml.create_gpu_instance(gpu, placement)
+            for profile_id in computes:
+                self._nvml.create_compute_instance(gpu, placement, parent_id, profile_id)
+        return True
+
+    def _persist(self, attempt: Callable[[bool], T]) -> T:
+        """Failures count by cause, so a call does not pay for the tries of the one before it."""
+        failures: Counter[str] = Counter()
+        while True:
+            try:
+                return attempt(bool(failures))
+            except NvmlError as error:
+                if error.status not in _RETRIED or failures[error.cause] == len(PAUSES):
+                    raise
+                self._host.sleep(PAUSES[failures[error.cause]])
+                failures[error.cause] += 1
+
+    def _naming_clients(self, error: NvmlError) -> Failure:
+        if error.status != Status.IN_USE:
+            return error
+        clients = (
+            ", ".join(device_clients(self._host, self._nvml.pids)) or "nothing that we can see"
+        )
+        return Failure(
+            f"{error.cause}; the GPUs are held open by {clients}",
+            error.code if error.code == ExitCode.MIG_MODE else ExitCode.MIG_IN_USE,
+            hint="Stop GPU monitoring agents and other NVML clients, then try again.",
+            transient=True,
+        )
+
+
+def _computes(instance: Instance) -> Computes:
+    return WHOLE if instance.is_whole else tuple(each.profile_id for each in instance.computes)
+
+
+def _has_mode(gpu: Gpu, enabled: bool) -> bool:
+    return gpu.mig_pending == enabled and (gpu.mig_enabled == enabled or gpu.needs_reset)
