@@ -141,7 +141,7 @@ class Dnf(Packages):
 
 
 def packages_of(host: Host) -> Packages:
-    return Apt(host) if distro_of(host).package_suffix == ".deb" else Dnf(host)
+    return Apt(host) if distro_of(host).apt else Dnf(host)
 
 
 def _without_epoch(version: str) -> str:

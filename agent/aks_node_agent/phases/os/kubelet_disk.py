@@ -1,0 +1,56 @@
+"""kubelet's directory, and with it the pods' ephemeral storage, on the temporary disk."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from aks_node_agent.config.model import KubeletDisk, NodeConfig
+from aks_node_agent.engine.outline import Item
+from aks_node_agent.engine.retry import STARTUP
+from aks_node_agent.engine.step import Change
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.phases.os.shared import AFTER_TEMPORARY_DISK, script
+from aks_node_agent.steps.unit import Unit
+from aks_node_agent.steps.unit_file import command_line, drop_in, unit_file
+
+_UNIT = "aks-kubelet-disk.service"
+
+
+def kubelet_disk(config: NodeConfig) -> Iterator[Item]:
+    if config.kubelet_config.kubelet_disk_type is not KubeletDisk.TEMP_DISK:
+        return
+    if config.pre_provision_only:  # An image holds no temporary disk.
+        return
+    yield (mounter := script("aks-kubelet-disk.sh"))
+    save = command_line(mounter.path, "save")
+    yield unit_file(
+        _UNIT,
+        {
+            "Unit": {
+                "Description": "kubelet's directory on the temporary disk",
+                **AFTER_TEMPORARY_DISK,
+            },
+            "Service": {
+                "Type": "oneshot",
+                "RemainAfterExit": "yes",
+                "ExecStart": command_line(mounter.path, "start"),
+                # Nothing is unmounted: running pods keep their volumes until the next boot.
+                "ExecStop": save,
+            },
+            "Install": {"WantedBy": "multi-user.target"},
+        },
+    )
+    yield drop_in(
+        "kubelet.service",
+        "10-bindmount.conf",
+        {"Unit": {"Requires": _UNIT, "After": _UNIT}, "Service": {"ExecStartPre": save}},
+    )
+    yield _Mount(_UNIT, retry=STARTUP)
+
+
+class _Mount(Unit):
+    def diff(self, host: Host) -> Change | None:
+        change = super().diff(host)
+        if change and not Systemd(host).state(self.name).running:
+            return replace(change, disruption="pods lose the volumes that are on the OS disk")
+        return change

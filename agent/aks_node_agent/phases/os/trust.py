@@ -1,0 +1,97 @@
+"""The system's trust store: the platform's roots, the proxy's CA and the cluster's own CAs."""
+
+import re
+from collections.abc import Iterator
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.config.proxy import proxy_variables
+from aks_node_agent.config.secret import Base64
+from aks_node_agent.engine.outline import Item, Warn
+from aks_node_agent.engine.retry import LOCAL
+from aks_node_agent.engine.step import OnFailure
+from aks_node_agent.host.distros import Distro
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.phases.os.shared import AKS_DIRECTORY, vm_id
+from aks_node_agent.steps.action import Action, Check
+from aks_node_agent.steps.file import File
+from aks_node_agent.steps.once import Once
+
+TRUST_STORE_KEYS = ("action:platform-roots", "action:trust-store")
+
+_PLATFORM_SCRIPT = f"{AKS_DIRECTORY}/init-aks-cloud.sh"
+_IMAGE_UPDATER = "update_certs.service"
+_CERTIFICATE = re.compile("-----BEGIN CERTIFICATE-----([^-]*)-----END CERTIFICATE-----")
+_CODE = ExitCode.UPDATE_CA_CERTIFICATES
+
+
+def platform_roots(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    """Only the image's script knows how to ask the wire server for a sovereign cloud's roots."""
+    depot = config.custom_cloud_config.repo_depot_endpoint
+    if not facts.exists(_PLATFORM_SCRIPT):
+        if depot:
+            yield Warn(f"repo_depot_endpoint has no effect: this image lacks {_PLATFORM_SCRIPT}")
+        return
+    location = config.cluster_config.location or (facts.instance.location if facts.instance else "")
+    no_proxy = dict.fromkeys(proxy_variables(config), "")  # No proxy can reach the wire server.
+    environment = {"LOCATION": location, "REPO_DEPOT_ENDPOINT": depot, **no_proxy}
+    yield Once(
+        "platform-roots",
+        f"run {_PLATFORM_SCRIPT}",
+        lambda host: host.run(_PLATFORM_SCRIPT, timeout=600, environment=environment),
+        (vm_id(facts), location, depot),
+        code=_CODE,
+    )
+
+
+def trust_store(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    distro = facts.distro
+    wanted: dict[str, Base64] = {}
+    if proxy_ca := config.http_proxy_config.proxy_trusted_ca:
+        if proxy_variables(config):
+            wanted["proxy_trusted_ca"] = proxy_ca
+            yield File(f"{distro.trust_anchors}/proxyCA.crt", proxy_ca.decoded(), code=_CODE)
+        else:
+            yield Warn("proxy_trusted_ca is not trusted, because no proxy is set")
+    for index, certificate in enumerate(config.custom_ca_certs):
+        wanted[f"custom_ca_certs[{index}]"] = certificate
+        # The zeros stand for a time. AKS rotates these files later, under newer times.
+        name = f"00000000000000cert{index}.crt"
+        for path in (f"{distro.custom_anchors}/aks-custom-{name}", f"/opt/certs/{name}"):
+            yield File(path, certificate.decoded(), code=_CODE)
+    through_unit = facts.image_has_unit(_IMAGE_UPDATER)
+    yield Action(
+        "trust-store",
+        "rebuild the trust store",
+        lambda host: _rebuild(host, distro, through_unit),
+        follows=(f"file:{distro.trust_anchors}/*",),
+        code=_CODE,
+        retry=LOCAL,
+    )
+    if wanted:
+        yield Check(
+            "trust store", lambda host: _find(host, distro, wanted), on_failure=OnFailure.WARN
+        )
+
+
+def _rebuild(host: Host, distro: Distro, through_unit: bool) -> None:
+    if through_unit:
+        # The image starts this unit when /opt/certs changes, and two rebuilds must not overlap.
+        systemd = Systemd(host)
+        if systemd.state(_IMAGE_UPDATER).active == "failed":
+            systemd.reset_failed(_IMAGE_UPDATER)
+        systemd.job("restart", _IMAGE_UPDATER, timeout=300)
+    else:
+        host.run(*distro.update_trust, timeout=300)
+
+
+def _find(host: Host, distro: Distro, wanted: dict[str, Base64]) -> None:
+    trusted = _certificates(host.files.text(distro.trust_bundle))
+    if missing := [name for name, pem in wanted.items() if _certificates(pem.text()) - trusted]:
+        raise Failure(f"{', '.join(missing)} did not reach {distro.trust_bundle}; is it a CA?")
+
+
+def _certificates(pem: str) -> set[str]:
+    return {"".join(body.split()) for body in _CERTIFICATE.findall(pem)}
