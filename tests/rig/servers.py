@@ -32,18 +32,21 @@ class Handler(BaseHTTPRequestHandler):
 class Server:
     """Calls `respond(request)` for each request, in a thread of its own."""
 
-    def __init__(self, respond, certificate=None):
-        verbs = ("GET", "HEAD", "POST", "PUT", "CONNECT")
+    def __init__(self, respond, certificate=None, client_ca=None):
+        verbs = ("GET", "HEAD", "POST", "PUT", "PATCH", "CONNECT")
         methods = {f"do_{verb}": lambda request: respond(request) for verb in verbs}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (Handler,), methods))
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            if client_ca:
+                context.load_verify_locations(client_ca)
+                context.verify_mode = ssl.CERT_OPTIONAL
             self._server.socket = context.wrap_socket(
                 self._server.socket, server_side=True, do_handshake_on_connect=False
             )
         self.port = self._server.server_port
-        threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
 
     def stop(self):
         self._server.shutdown()

@@ -1,6 +1,7 @@
 """What phases may know of the machine. Each fact is read at most once, when first asked for."""
 
 import platform
+import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -49,6 +50,15 @@ class Facts:
     @cached_property
     def cgroup_v2(self) -> bool:
         return self.exists("/sys/fs/cgroup/cgroup.controllers")
+
+    @cached_property
+    def containerd_major(self) -> int:
+        """That of the installed binary. With none, that of this OS's AKS image."""
+        if not self.exists("/usr/bin/containerd"):
+            return 1 if self.os_version == "22.04" else 2
+        said = self._host.run("/usr/bin/containerd", "--version", check=False).stdout
+        found = re.search(r" v?(\d+)\.\d", said)
+        return int(found[1]) if found else 1
 
     @cached_property
     def pci_devices(self) -> tuple[PciDevice, ...]:

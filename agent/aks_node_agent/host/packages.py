@@ -42,6 +42,10 @@ class Packages(ABC):
         """Also downgrades. The repositories are asked only for dependencies that are missing."""
 
     @abstractmethod
+    def download(self, name: str, version: str, directory: str) -> None:
+        """The file of the newest version that matches the glob, with any missing dependencies."""
+
+    @abstractmethod
     def remove(self, *names: str) -> None: ...
 
     @property
@@ -80,11 +84,19 @@ class Apt(Packages):
         return name, _without_epoch(version)
 
     def install(self, *names: str) -> None:
+        self._install_from_repositories(*names)
+
+    def download(self, name: str, version: str, directory: str) -> None:
+        self.host.files.make_directory(f"{directory}/partial")
+        into = f"--option=Dir::Cache::Archives={directory}"
+        self._install_from_repositories(f"{name}={version}", "--download-only", "--reinstall", into)
+
+    def _install_from_repositories(self, *arguments: str) -> None:
         self._finish_interrupted()
         # By default apt only warns of a mirror that is down, and then knows no package.
         updated = self._run("apt-get", "update", "--error-on=any", check=False)
         try:
-            self._run("apt-get", "install", *names, *self._OPTIONS)
+            self._run("apt-get", "install", *arguments, *self._OPTIONS)
         except PackageUnknown:
             if updated.ok:
                 raise
@@ -129,6 +141,10 @@ class Dnf(Packages):
 
     def install(self, *names: str) -> None:
         self._run("dnf", "install", *names, "--assumeyes")
+
+    def download(self, name: str, version: str, directory: str) -> None:
+        only = ("--downloadonly", f"--downloaddir={directory}")
+        self._run("dnf", "install", f"{name}-{version}", *only, "--assumeyes")
 
     def install_files(self, *files: str) -> None:
         if not self._run(

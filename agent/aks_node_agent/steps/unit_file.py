@@ -49,6 +49,14 @@ def assignment(name: str, value: str) -> str:
     return f'"{f"{name}={value}".translate(_ESCAPES)}"'
 
 
+def environment_file(variables: Mapping[str, str]) -> str:
+    """For EnvironmentFile=. Unquoted, which is how the tools that read AKS's files expect it."""
+    if any("\n" in value for value in variables.values()):
+        raise Failure("the value of a variable holds a line break", ExitCode.BAD_INPUT)
+    escapes = str.maketrans({mark: f"\\{mark}" for mark in "\\\"'"})
+    return "".join(f"{name}={value.translate(escapes)}\n" for name, value in variables.items())
+
+
 def literal(value: str) -> str:
     """For settings that take one unquoted value, such as a path."""
     return value.replace("%", "%%")

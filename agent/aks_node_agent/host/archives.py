@@ -1,0 +1,78 @@
+"""Reads the files in a tar archive, a package or a directory.
+
+Nothing is unpacked by the names in a tar archive, and only regular files are offered, so an
+archive cannot choose where anything is written.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host.commands import CommandFailed
+from aks_node_agent.host.machine import Host
+
+Members = Iterator[tuple[str, IO[bytes]]]
+
+
+class Damaged(Failure):
+    def __init__(self, path: str, reason: object) -> None:
+        super().__init__(f"{path} cannot be unpacked: {reason}")
+
+
+@contextlib.contextmanager
+def members(host: Host, path: str) -> Iterator[Members]:
+    """Each file's name and content. Damage may show only once the last has been read."""
+    real = host.files.path(path)
+    if real.is_dir():
+        yield _in_directory(real)
+    elif real.suffix in (".deb", ".rpm"):
+        # /tmp may be a small tmpfs.
+        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".unpacked-") as scratch:
+            _unpack_package(host, path, scratch)
+            yield _in_directory(Path(scratch))
+    else:
+        with _in_tar(real, path) as found:
+            yield found
+
+
+def _in_directory(directory: Path) -> Members:
+    for path in sorted(directory.rglob("*")):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as content:
+                yield str(path.relative_to(directory)), content
+
+
+def _unpack_package(host: Host, path: str, directory: str) -> None:
+    real = str(host.files.path(path))
+    try:
+        if path.endswith(".deb"):
+            host.run("dpkg-deb", "--extract", real, directory)
+        else:
+            files_only = ("--nodeps", "--noscripts", "--notriggers", "--nosignature")
+            host.run("rpm", "--install", f"--root={directory}", real, *files_only)
+    except CommandFailed as failure:
+        raise Damaged(path, failure.result.complaint) from failure
+
+
+@contextlib.contextmanager
+def _in_tar(real: Path, path: str) -> Iterator[Members]:
+    import gzip
+    import lzma
+    import tarfile
+    import zlib
+
+    def regular_files(archive: tarfile.TarFile) -> Members:
+        for member in archive:
+            if member.isreg() and (content := archive.extractfile(member)):
+                yield member.name, content
+        while archive.fileobj.read(1 << 16):  # The checksum is at the very end.
+            pass
+
+    try:
+        with tarfile.open(real) as archive:
+            yield regular_files(archive)
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+        raise Damaged(path, "it is not a whole tar archive") from error

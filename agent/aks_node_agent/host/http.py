@@ -1,0 +1,144 @@
+"""HTTP through the payload's proxy, with failures that name the host and the cause."""
+
+import contextlib
+import ipaddress
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host.distros import distro_of
+from aks_node_agent.host.machine import Host
+
+if TYPE_CHECKING:
+    import requests
+
+_SILENCE_SECONDS = 15
+_MOST_REDIRECTS = 10
+_PROGRESS_SECONDS = 2
+_NOT_YET_VALID = 9  # OpenSSL's code, which a clock that is still being set can cause
+
+
+class NameUnknown(Failure):
+    """The server's name does not resolve."""
+
+
+class Untrusted(Failure):
+    """The server's certificate does not pass."""
+
+
+def proxy_for(url: str, environment: Mapping[str, str]) -> str:
+    """The proxy that kubelet and containerd would choose, or nothing."""
+    parts = urlsplit(url)
+    if not (proxy := environment.get(f"{parts.scheme}_proxy")):
+        return ""
+    entries = f"localhost,127.0.0.0/8,::1,{environment.get('no_proxy', '')}".lower().split(",")
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    if any(_excludes(entry.strip(), parts.hostname or "", port) for entry in entries):
+        return ""
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _excludes(entry: str, name: str, port: int) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name) in ipaddress.ip_network(entry, strict=False)
+    domain = entry.removesuffix(f":{port}").strip("[]").removeprefix("*.").removeprefix(".")
+    return entry == "*" or f".{name}".endswith(f".{domain}")
+
+
+def server_of(url: str) -> str:
+    """Host and port, without the credentials that a URL may hold."""
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def file_name(url: str) -> str:
+    return urlsplit(url).path.rpartition("/")[2]
+
+
+@contextlib.contextmanager
+def request(
+    host: Host, method: str, url: str, *, direct: bool = False, **options: Any
+) -> Iterator["requests.Response"]:
+    """One exchange, whatever its status. `options` are those of `requests`.
+
+    The body is streamed, so read it inside the block. Redirects are not followed.
+    """
+    import requests
+    import urllib3
+
+    proxy = "" if direct else proxy_for(url, host.environment)
+    if "verify" not in options:
+        options["verify"] = str(host.files.path(distro_of(host).trust_bundle))
+    elif not options["verify"]:
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+    options |= {"proxies": {"all": proxy} if proxy else {}, "timeout": host.limit(_SILENCE_SECONDS)}
+    with requests.Session() as session:
+        session.trust_env = False
+        try:
+            with session.request(method, url, stream=True, allow_redirects=False, **options) as got:
+                yield got
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise _explained(error, url, proxy) from error
+
+
+def download(host: Host, url: str, path: str) -> None:
+    """The file appears at `path` only when all of it has arrived."""
+    name = file_name(url)
+    for _ in range(_MOST_REDIRECTS):
+        # By hand, since the next host may be on the other side of no_proxy.
+        with request(host, "GET", url, headers={"Accept-Encoding": "identity"}) as response:
+            if response.next:
+                url = str(response.next.url)
+            elif (status := response.status_code) == 200:
+                return _save(host, response, path, f"{name} from {server_of(url)}")
+            else:
+                cause = f"{server_of(url)} answered HTTP {status} for {name}"
+                raise Failure(cause, transient=may_pass(status))
+    raise Failure(f"{server_of(url)} keeps redirecting the request for {name}")
+
+
+def may_pass(status: int) -> bool:
+    return status >= 500 or status in (408, 429)
+
+
+def _save(host: Host, response: "requests.Response", path: str, what: str) -> None:
+    length = response.headers.get("Content-Length", "")
+    size = int(length) if length.isdecimal() else 0
+    total = f" of {size / 1e6:.0f}" if size else ""
+    told = host.clock.now()
+    host.progress(f"download {what}")
+    with host.files.replacing(path) as file:
+        for block in response.iter_content(1 << 16):
+            file.write(block)
+            if host.time_left <= 0:
+                raise Failure(f"the time ran out in the download of {what}", transient=True)
+            if host.clock.now() - told >= _PROGRESS_SECONDS:
+                told = host.clock.now()
+                host.progress(f"download {what}: {file.tell() / 1e6:.0f}{total} MB")
+        if response.raw.tell() < size:  # urllib3 1.x does not notice.
+            raise Failure(f"the download of {what} was cut short", transient=True)
+
+
+def _explained(error: BaseException, url: str, proxy: str) -> Failure:
+    import socket
+    import ssl
+
+    root = error
+    while deeper := root.__cause__ or root.__context__:
+        root = deeper
+    server = server_of(url) + (f" through the proxy {server_of(proxy)}" if proxy else "")
+    if isinstance(root, ssl.SSLCertVerificationError):
+        return Untrusted(
+            f"the certificate of {server} is not trusted: {root.verify_message}",
+            transient=root.verify_code == _NOT_YET_VALID,
+        )
+    if isinstance(root, socket.gaierror):
+        name = urlsplit(proxy or url).hostname
+        if not proxy:
+            return NameUnknown(f"{name} does not resolve: {root.strerror}", transient=True)
+        reason = f"{name} does not resolve"
+    elif isinstance(root, TimeoutError):
+        reason = "no answer in time"
+    else:
+        reason = getattr(root, "strerror", None) or str(root)
+    return Failure(f"the connection to {server} failed: {reason}", transient=True)

@@ -1,0 +1,167 @@
+"""The API server as kubelet sees it. It all comes from kubelet's files, with no payload."""
+
+import base64
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host import http
+from aks_node_agent.host.machine import Host
+
+KUBECONFIG = "/var/lib/kubelet/kubeconfig"
+KUBELET_DEFAULTS = "/etc/default/kubelet"
+_COMPONENT = "aks-node-agent"
+
+
+class Refused(Failure):
+    """The API server does not accept the credential, or does not let it do this."""
+
+
+@dataclass(frozen=True)
+class ApiServer:
+    """The fields are a kubeconfig's, the cluster's and the user's together."""
+
+    host: Host
+    fields: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def from_kubeconfig(cls, host: Host, path: str) -> "ApiServer | None":
+        """None until there is a credential: kubelet names its certificate before it has it."""
+        import yaml
+
+        try:
+            config = yaml.safe_load(host.files.read(path) or b"")
+            context = _named(config, "context", config["current-context"])
+            cluster, user = (_named(config, kind, context[kind]) for kind in ("cluster", "user"))
+            fields = {**cluster, **user, "server": cluster["server"]}
+        except (yaml.YAMLError, LookupError, TypeError):
+            return None
+        paths = filter(None, map(fields.get, ("client-certificate", "client-key")))
+        return cls(host, fields) if all(map(host.files.exists, paths)) else None
+
+    @property
+    def name(self) -> str:
+        return http.server_of(self.fields["server"])
+
+    def status(self, path: str) -> int:
+        """The HTTP status of a GET."""
+        with self._request("GET", path) as response:
+            return int(response.status_code)
+
+    def call(
+        self, method: str, path: str, body: object = None, content_type: str = "application/json"
+    ) -> Any:
+        """The object in the answer, or None if there is no such object."""
+        with self._request(method, path, body, content_type) as response:
+            status = response.status_code
+            if status == 404:
+                return None
+            with contextlib.suppress(ValueError):
+                if status in (200, 201):
+                    return response.json()
+        exchange = f"HTTP {status} for {method} {path}"
+        if status in (401, 403):
+            cause = f"the API server {self.name} refuses kubelet's credential: {exchange}"
+            raise Refused(cause, transient=True)
+        raise Failure(f"the API server {self.name} answered {exchange}", transient=True)
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, path: str, body: object = None, content_type: str = "application/json"
+    ) -> Iterator[Any]:
+        headers = {"Content-Type": content_type, "User-Agent": _COMPONENT}
+        if token := self.fields.get("token"):
+            headers["Authorization"] = f"Bearer {token}"
+        with tempfile.TemporaryDirectory() as scratch:
+            authority, certificate, key = (
+                self._file(name, Path(scratch))
+                for name in ("certificate-authority", "client-certificate", "client-key")
+            )
+            options: dict[str, Any] = {"verify": authority} if authority else {}
+            if certificate:
+                options["cert"] = (certificate, key)
+            url = self.fields["server"] + path
+            with http.request(self.host, method, url, headers=headers, json=body, **options) as got:
+                yield got
+
+    def _file(self, name: str, scratch: Path) -> str | None:
+        """`ssl` reads certificates and keys only from files."""
+        if data := self.fields.get(f"{name}-data"):
+            (scratch / name).write_bytes(base64.b64decode(data))
+            return str(scratch / name)
+        if not (path := self.fields.get(name)):
+            return None
+        if not self.host.files.exists(path):
+            raise Failure(f"kubelet's {name} {path} is missing")
+        return str(self.host.files.path(path))
+
+
+@dataclass(frozen=True)
+class Node:
+    """This machine's Node object."""
+
+    server: ApiServer
+    name: str
+
+    @classmethod
+    def of(cls, host: Host) -> "Node | None":
+        """None while kubelet has no credential of its own."""
+        server = ApiServer.from_kubeconfig(host, _kubelet_flag(host, "--kubeconfig") or KUBECONFIG)
+        name = _kubelet_flag(host, "--hostname-override") or _kernel(host, "hostname")
+        return cls(server, name.lower()) if server else None
+
+    def read(self) -> dict[str, Any] | None:
+        node: dict[str, Any] | None = self.server.call("GET", f"/api/v1/nodes/{self.name}")
+        return node
+
+    def registered(self) -> bool:
+        """A Node that an earlier boot or an earlier VM of this name left behind does not count."""
+        info = (self.read() or {}).get("status", {}).get("nodeInfo", {})
+        return bool(info.get("bootID") == _kernel(self.server.host, "random/boot_id"))
+
+    def patch_status(self, status: Mapping[str, object]) -> None:
+        """Conditions are merged by their type, so kubelet's own stay."""
+        path = f"/api/v1/nodes/{self.name}/status"
+        merge = "application/strategic-merge-patch+json"
+        if self.server.call("PATCH", path, {"status": status}, merge) is None:
+            raise Failure(f"the node {self.name} is not registered", transient=True)
+
+    def post_event(self, reason: str, message: str, *, warning: bool = True) -> None:
+        now = timestamp()
+        event = {
+            "metadata": {"generateName": f"{self.name}."},
+            # `kubectl describe node` finds events by a uid that is the node's name.
+            "involvedObject": {"kind": "Node", "name": self.name, "uid": self.name},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message,
+            "source": {"component": _COMPONENT, "host": self.name},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        self.server.call("POST", "/api/v1/namespaces/default/events", event)
+
+
+def timestamp() -> str:
+    """Now, as the API spells times."""
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _named(config: Any, kind: str, name: str) -> Any:
+    return {entry["name"]: entry[kind] for entry in config[f"{kind}s"]}[name]
+
+
+def _kubelet_flag(host: Host, flag: str) -> str:
+    found = re.search(rf"[= ]{flag}=(\S*)", host.files.text(KUBELET_DEFAULTS))
+    return found[1] if found else ""
+
+
+def _kernel(host: Host, name: str) -> str:
+    return host.files.text(f"/proc/sys/kernel/{name}").strip()

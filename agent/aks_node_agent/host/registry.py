@@ -1,0 +1,119 @@
+"""Pulls from an OCI registry with the image's `oras`, signing in when the registry asks for it."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.host import http, imds
+from aks_node_agent.host.commands import CommandFailed, Result
+from aks_node_agent.host.machine import Host
+
+_UNAUTHORIZED = re.compile(r"\b40[13]\b|unauthorized|credential not found", re.IGNORECASE)
+_PULL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Identity:
+    """kubelet's managed identity. It is shown to `registry` and to no other."""
+
+    registry: str
+    client_id: str
+    tenant_id: str
+    resource: str
+
+
+def oras(host: Host, verb: str, reference: str, *more: str, identity: Identity | None) -> None:
+    registry = reference.partition("/")[0]
+    option = "--from-registry-config" if verb == "cp" else "--registry-config"
+    argv = ("oras", verb, reference, *more, f"{option}={_credentials(host)}")
+
+    def attempt() -> Result:
+        return host.run(*argv, timeout=_PULL_SECONDS, check=False)
+
+    result = attempt()
+    if _is_unauthorized(result) and identity and identity.registry == registry:
+        _sign_in(host, identity)
+        result = attempt()
+    if _is_unauthorized(result):
+        raise _unauthorized(registry, result.complaint)
+    if "not found" in result.stderr and not result.ok:
+        raise Failure(f"{registry} does not have {reference}")
+    if not result.ok:
+        raise CommandFailed(argv, result)
+
+
+def _is_unauthorized(result: Result) -> bool:
+    return not result.ok and bool(_UNAUTHORIZED.search(result.stderr))
+
+
+def _unauthorized(registry: str, said: str) -> Failure:
+    return Failure(
+        f"{registry} does not let this node pull: {said}",
+        ExitCode.REGISTRY_UNAUTHORIZED,
+        hint="Give kubelet's identity the AcrPull role on the registry.",
+    )
+
+
+def _credentials(host: Host) -> str:
+    """Under /run, so that no token is captured with an image."""
+    return f"{host.settings.run_dir}/registry/config.json"
+
+
+def _sign_in(host: Host, identity: Identity) -> None:
+    token = _refresh_token(host, identity, _access_token(host, identity))
+    host.files.make_directory(_credentials(host).rpartition("/")[0], 0o700)
+    options = ("--identity-token-stdin", f"--registry-config={_credentials(host)}")
+    try:
+        host.run("oras", "login", identity.registry, *options, stdin=token)
+    except Failure as failure:
+        failure.code = ExitCode.REGISTRY_UNREACHABLE
+        raise
+
+
+def _access_token(host: Host, identity: Identity) -> str:
+    if not (address := imds.address(host)):
+        cause = f"{identity.registry} wants a sign-in, and there is no IMDS to get a token from"
+        raise Failure(cause, ExitCode.REGISTRY_IDENTITY)
+    query = {"api-version": "2018-02-01", "resource": identity.resource}
+    url = f"{address}/metadata/identity/oauth2/token?{urlencode(query)}"
+    options = {"params": {"client_id": identity.client_id}, "headers": {"Metadata": "true"}}
+    status, token = _token(host, ExitCode.REGISTRY_IDENTITY, "GET", url, direct=True, **options)
+    if not token:
+        # A new VM's identity takes a while to reach IMDS.
+        cause = f"IMDS has no token for the identity {identity.client_id}: HTTP {status}"
+        raise Failure(cause, ExitCode.REGISTRY_IDENTITY, transient=True)
+    return token
+
+
+def _refresh_token(host: Host, identity: Identity, access_token: str) -> str:
+    form = {
+        "grant_type": "access_token",
+        "service": identity.registry,
+        "tenant": identity.tenant_id,
+        "access_token": access_token,
+    }
+    url = f"https://{identity.registry}/oauth2/exchange"
+    status, token = _token(host, ExitCode.REGISTRY_UNREACHABLE, "POST", url, data=form)
+    if status in (401, 403):
+        raise _unauthorized(identity.registry, f"HTTP {status} for the identity's token")
+    if not token:
+        cause = f"{identity.registry} answered the sign-in with HTTP {status} and no token"
+        raise Failure(cause, ExitCode.REGISTRY_UNREACHABLE, transient=True)
+    return token
+
+
+def _token(
+    host: Host, code: ExitCode, method: str, url: str, *, direct: bool = False, **options: object
+) -> tuple[int, str]:
+    """The status, and the token that a GET (access) or a POST (refresh) gave, if any."""
+    name = "access_token" if method == "GET" else "refresh_token"
+    try:
+        with http.request(host, method, url, direct=direct, **options) as response:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                return response.status_code, str(response.json()[name])
+            return response.status_code, ""
+    except Failure as failure:
+        failure.code = code
+        raise

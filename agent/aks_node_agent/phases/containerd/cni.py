@@ -1,0 +1,119 @@
+"""The CNI plugins, and the network configuration where it is the node's to write."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.model import NetworkPlugin, NetworkPolicy, NodeConfig
+from aks_node_agent.engine.outline import Item
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.http import file_name
+from aks_node_agent.host.machine import Host
+from aks_node_agent.phases.cluster import source_at, uses_kubenet_bridge, version_numbers
+from aks_node_agent.steps.action import Action
+from aks_node_agent.steps.artifact import Artifact
+from aks_node_agent.steps.file import Absent, Directory, File
+from aks_node_agent.steps.sources import OnImage, Source
+
+PLUGINS = "/opt/cni/bin"
+NETWORKS = "/etc/cni/net.d"
+KUBENET_TEMPLATE = "/etc/containerd/kubenet_template.conf"
+BRIDGE = "cbr0"
+
+_CACHE = "/opt/cni/downloads"
+_AZURE_NETWORK = "10-azure.conflist"
+_REFERENCE_PLUGINS_URL = (
+    "https://packages.aks.azure.com/cni-plugins/v1.6.2/binaries/cni-plugins-linux-{}-v1.6.2.tgz"
+)
+
+
+def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    yield Directory(PLUGINS, 0o755)
+    yield Directory(NETWORKS, 0o755)
+    yield _reference_plugins(config, facts)
+    yield File(KUBENET_TEMPLATE, config.carried.kubenet_template.decoded() or _kubenet_template())
+    if config.network_config.network_plugin is NetworkPlugin.AZURE:
+        yield from _azure_cni(config, facts)
+    elif uses_kubenet_bridge(config):
+        # containerd takes the first network that it finds, and then ignores the template.
+        yield Absent(f"{NETWORKS}/{_AZURE_NETWORK}")
+
+
+def _reference_plugins(config: NodeConfig, facts: Facts) -> Artifact:
+    needed = ["bridge", "host-local", "loopback", *["portmap"] * uses_kubenet_bridge(config)]
+    url = config.network_config.cni_plugins_url or _REFERENCE_PLUGINS_URL.format(facts.arch)
+    cached = _newest_first(facts.glob(f"{_CACHE}/cni-plugins-linux-{facts.arch}-*"))
+    return Artifact(
+        "the reference CNI plugins",
+        {"*": f"{PLUGINS}/"} | {name: f"{PLUGINS}/{name}" for name in needed},
+        [*cached, source_at(url, config, facts, ExitCode.CNI_DOWNLOAD)],
+        present=lambda host: all(host.files.exists(f"{PLUGINS}/{name}") for name in needed),
+        code=ExitCode.CNI_INSTALL,
+    )
+
+
+def _azure_cni(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    if url := config.network_config.vnet_cni_plugins_url:
+        archive = f"{_CACHE}/{file_name(url) or '-'}"
+        cached = filter(facts.exists, dict.fromkeys((archive.removesuffix(".tgz"), archive)))
+        sources = [*map(OnImage, cached), source_at(url, config, facts, ExitCode.CNI_DOWNLOAD)]
+    else:
+        sources = _newest_first(facts.glob(f"{_CACHE}/azure-vnet-cni-linux-{facts.arch}-*"))
+    yield Artifact(
+        "Azure CNI",
+        {"*": f"{PLUGINS}/"},
+        sources,
+        hint="Set network_config.vnet_cni_plugins_url.",
+        code=ExitCode.CNI_DOWNLOAD,
+    )
+    yield _azure_network(config.network_config.network_policy is NetworkPolicy.CALICO)
+
+
+def _azure_network(transparent: bool) -> Action:
+    path = f"{NETWORKS}/{_AZURE_NETWORK}"
+
+    def wanted(host: Host) -> str:
+        text = host.files.text(f"{PLUGINS}/{_AZURE_NETWORK}")
+        return re.sub(r'("mode"\s*:\s*)"bridge"', r'\1"transparent"', text) if transparent else text
+
+    def write(host: Host) -> None:
+        if not wanted(host):
+            raise Failure(f"the Azure CNI archive holds no {_AZURE_NETWORK}")
+        host.files.write(path, wanted(host), 0o600)
+
+    def done(host: Host) -> bool:
+        return host.files.exists(path) and host.files.text(path) == wanted(host)
+
+    return Action("azure-network", f"write {path}", write, done, code=ExitCode.CNI_DOWNLOAD)
+
+
+def _newest_first(paths: list[str]) -> list[Source]:
+    return [OnImage(path) for path in sorted(paths, key=version_numbers, reverse=True)]
+
+
+def _kubenet_template() -> str:
+    """JSON, but for two Go template loops that containerd runs once it knows the pod CIDRs."""
+    bridge = {
+        "type": "bridge",
+        "bridge": BRIDGE,
+        "mtu": 1500,
+        "addIf": "eth0",
+        "isGateway": True,
+        "ipMasq": False,
+        "promiscMode": True,
+        "hairpinMode": False,
+        "ipam": {"type": "host-local", "ranges": "RANGES", "routes": "ROUTES"},
+    }
+    portmap = {
+        "type": "portmap",
+        "capabilities": {"portMappings": True},
+        "externalSetMarkChain": "KUBE-MARK-MASQ",
+    }
+    network = {"cniVersion": "0.3.1", "name": "kubenet", "plugins": [bridge, portmap]}
+    loop = "[{{range $i, $cidr := .%s}}{{if $i}}, {{end}}%s{{end}}]"
+    return (
+        (json.dumps(network, indent=2) + "\n")
+        .replace('"RANGES"', loop % ("PodCIDRRanges", '[{"subnet": "{{$cidr}}"}]'))
+        .replace('"ROUTES"', loop % ("Routes", '{"dst": "{{$cidr}}"}'))
+    )

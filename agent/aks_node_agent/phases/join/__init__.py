@@ -1,0 +1,24 @@
+"""Phase 8: kubelet starts and the node registers. It is last, so a failed node takes no pods."""
+
+from collections.abc import Iterator
+
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.engine.outline import Item, Skip
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.phases import gpu, os
+from aks_node_agent.phases.join import bridge, registration
+from aks_node_agent.phases.join.connectivity import preflight
+from aks_node_agent.phases.join.registration import registered
+
+__all__ = ["preflight", "registered", "steps"]
+
+
+def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    if config.pre_provision_only:
+        yield Skip("an image is being prepared")
+        return
+    yield from preflight(config, facts)
+    yield from registration.steps(config)
+    yield from bridge.steps(config)
+    yield from gpu.after_kubelet(config, facts)
+    yield from os.after_kubelet(config, facts)

@@ -1,0 +1,150 @@
+"""kubelet's flags, labels and configuration file: the payload's, with what it leaves open."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from aks_node_agent.config.model import NodeConfig, kubelet_file_settings
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.kubernetes import KUBECONFIG
+from aks_node_agent.phases import gpu, os
+from aks_node_agent.phases.cluster import kubernetes_from
+from aks_node_agent.phases.containerd import cgroups
+from aks_node_agent.phases.containerd.service import SOCKET
+from aks_node_agent.phases.containerd.settings import uses_systemd_cgroups
+from aks_node_agent.phases.kubelet import credentials, serving
+from aks_node_agent.phases.kubelet.retired import RETIRED_FLAGS, RETIRED_SETTINGS
+
+CONFIG_FILE = "/etc/default/kubeletconfig.json"
+_SERVING_LABEL = "kubernetes.azure.com/kubelet-serving-ca"
+_SERVING_FILES = (
+    ("--tls-cert-file", "tlsCertFile", serving.CERTIFICATE),
+    ("--tls-private-key-file", "tlsPrivateKeyFile", serving.KEY),
+)
+
+_Default = tuple[str, str, str]
+"""A flag, its place in the configuration file if it has one, and its value."""
+
+# Without a configuration file, kubelet's own defaults let anyone run commands in any pod.
+_SECURE_DEFAULTS: tuple[_Default, ...] = (
+    ("--anonymous-auth", "authentication.anonymous.enabled", "false"),
+    ("--authentication-token-webhook", "authentication.webhook.enabled", "true"),
+    ("--client-ca-file", "authentication.x509.clientCAFile", credentials.CLUSTER_CA),
+    ("--authorization-mode", "authorization.mode", "Webhook"),
+    ("--read-only-port", "readOnlyPort", "0"),
+    ("--rotate-certificates", "rotateCertificates", "true"),
+)
+
+
+@dataclass
+class Options:
+    flags: dict[str, str]
+    labels: dict[str, str]
+    settings: dict[str, Any]
+    """The configuration file. Empty when there is none."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def options_for(config: NodeConfig, facts: Facts) -> Options:
+    flags = dict(config.kubelet_config.kubelet_flags)
+    in_flag = (pair.partition("=") for pair in flags.pop("--node-labels", "").split(",") if pair)
+    labels = os.node_labels(config, facts) | gpu.node_labels(config, facts)
+    labels |= {name: value for name, _, value in in_flag}
+    labels |= config.kubelet_config.kubelet_node_labels
+    options = Options(flags, labels, _stated_settings(config))
+    _warn_of_an_unused_file(options, config)
+    _drop_retired(options, config)
+    _choose_serving_certificate(options, config, facts)
+    for flag, place, value in _defaults(config, facts):
+        # A flag overrides the file, so a default must yield to both.
+        if not _holds(options.settings, place):
+            options.flags.setdefault(flag, value)
+    return options
+
+
+def _stated_settings(config: NodeConfig) -> dict[str, Any]:
+    if not config.kubelet_config.enable_kubelet_config_file:
+        return {}
+    header = {"kind": "KubeletConfiguration", "apiVersion": "kubelet.config.k8s.io/v1beta1"}
+    return header | kubelet_file_settings(config)
+
+
+def _warn_of_an_unused_file(options: Options, config: NodeConfig) -> None:
+    # A CSE command always carries the file, and rotation is asked for in it either way.
+    unused = kubelet_file_settings(config).keys() - {serving.ROTATION_SETTING}
+    if unused and not options.settings and not config.carried.kubelet_config_file:
+        options.warnings.append(
+            "kubelet_config_file_config has no effect without enable_kubelet_config_file"
+        )
+
+
+def _drop_retired(options: Options, config: NodeConfig) -> None:
+    for given, retired in ((options.flags, RETIRED_FLAGS), (options.settings, RETIRED_SETTINGS)):
+        for name in sorted(given.keys() & retired.keys()):
+            if kubernetes_from(config, retired[name]):
+                del given[name]
+                options.warnings.append(
+                    f"kubelet's {name} was dropped: it is obsolete from 1.{retired[name]}"
+                )
+
+
+def _choose_serving_certificate(options: Options, config: NodeConfig, facts: Facts) -> None:
+    if not serving.rotation_is_asked_for(config):
+        return
+    rotated = serving.is_rotated(config, facts)
+    if options.settings:
+        options.settings[serving.ROTATION_SETTING] = rotated
+    if serving.ROTATION_FLAG in options.flags or not options.settings:
+        options.flags[serving.ROTATION_FLAG] = str(rotated).lower()
+    if not rotated:
+        options.labels.pop(_SERVING_LABEL, None)
+        return
+    options.labels[_SERVING_LABEL] = "cluster"
+    for flag, setting, path in _SERVING_FILES:
+        for given, name in ((options.flags, flag), (options.settings, setting)):
+            if given.get(name) == path:
+                del given[name]
+
+
+def _defaults(config: NodeConfig, facts: Facts) -> Iterator[_Default]:
+    yield from _SECURE_DEFAULTS
+    yield "--v", "logging.verbosity", "2"
+    yield "--volume-plugin-dir", "volumePluginDir", "/etc/kubernetes/volumeplugins"
+    yield "--kubeconfig", "", KUBECONFIG
+    if credentials.bootstrap_token(config):
+        yield "--bootstrap-kubeconfig", "", credentials.BOOTSTRAP_KUBECONFIG
+    if config.kubelet_config.enable_kubelet_config_file:
+        yield "--config", "", CONFIG_FILE
+    if not serving.is_rotated(config, facts):
+        yield from _SERVING_FILES
+    if kubernetes_from(config, 29) and (addresses := node_addresses(facts)):
+        yield "--node-ip", "", ",".join(addresses)
+    linux = config.custom_linux_os_config
+    if linux.enable_swap_config and linux.swap_file_size > 0:
+        yield "--fail-swap-on", "failSwapOn", "false"
+    yield from _runtime_defaults(config, facts)
+
+
+def _runtime_defaults(config: NodeConfig, facts: Facts) -> Iterator[_Default]:
+    daemons = cgroups.slice_of_daemons(config, facts)
+    yield "--container-runtime-endpoint", "containerRuntimeEndpoint", f"unix://{SOCKET}"
+    yield "--runtime-request-timeout", "runtimeRequestTimeout", "15m"
+    yield "--runtime-cgroups", "", f"/{daemons}/containerd.service"
+    if uses_systemd_cgroups(config, facts):
+        yield "--cgroup-driver", "cgroupDriver", "systemd"
+    if not kubernetes_from(config, 27):
+        yield "--container-runtime", "", "remote"
+
+
+def node_addresses(facts: Facts) -> list[str]:
+    """The primary NIC's first address of each family."""
+    nics = facts.instance.nics if facts.instance else ()
+    return [*nics[0].ipv4[:1], *nics[0].ipv6[:1]] if nics else []
+
+
+def _holds(settings: object, place: str) -> bool:
+    for name in place.split("."):
+        if not isinstance(settings, dict) or name not in settings:
+            return False
+        settings = settings[name]
+    return True

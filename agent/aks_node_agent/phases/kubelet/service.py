@@ -1,0 +1,123 @@
+"""kubelet's unit. The whole command is in one drop-in, so it also overrides an image's own unit."""
+
+import json
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.engine.outline import Item, Warn
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.kubernetes import KUBECONFIG, KUBELET_DEFAULTS
+from aks_node_agent.host.machine import Host
+from aks_node_agent.phases import cluster, os
+from aks_node_agent.phases.containerd import cgroups
+from aks_node_agent.phases.containerd import service as containerd
+from aks_node_agent.phases.kubelet import credential_provider, credentials, secure_bootstrap
+from aks_node_agent.phases.kubelet.binaries import KUBELET
+from aks_node_agent.phases.kubelet.cloud_provider import AZURE_JSON
+from aks_node_agent.phases.kubelet.options import CONFIG_FILE, Options, node_addresses, options_for
+from aks_node_agent.steps.action import Check
+from aks_node_agent.steps.file import File
+from aks_node_agent.steps.unit_file import (
+    UNIT_DIRECTORY,
+    command_line,
+    drop_in,
+    environment_file,
+    unit_file,
+)
+
+UNIT = "kubelet.service"
+_PREPARE = "/opt/azure/containers/prepare-kubelet.sh"
+_READ_AT_START = (
+    f"{UNIT_DIRECTORY}/{UNIT}",
+    f"{UNIT_DIRECTORY}/{UNIT}.d/10-*",  # Later drop-ins only order it at boot.
+    f"{credentials.CERTIFICATES}/*",
+    credentials.BOOTSTRAP_KUBECONFIG,
+    credential_provider.CONFIG,
+    secure_bootstrap.DEFAULTS,
+    cluster.CUSTOM_CLOUD_FILE,
+    *(KUBECONFIG, KUBELET_DEFAULTS, CONFIG_FILE, AZURE_JSON, _PREPARE),
+)
+RESTARTS_AFTER = (
+    *(f"file:{path}" for path in _READ_AT_START),
+    *("artifact:kubelet *", "artifact:Kubernetes*", "action:serving-certificate"),
+    *os.PROXY_KEYS,
+)
+
+_UNIT_FILE = {
+    "Unit": {
+        "Description": "kubelet",
+        "ConditionPathExists": KUBELET,
+        "Wants": f"network-online.target {containerd.UNIT}",
+        "After": f"network-online.target {containerd.UNIT}",
+    },
+    "Service": {"Restart": "always", "RestartSec": "2", "SuccessExitStatus": "143"},
+    "Install": {"WantedBy": "multi-user.target"},
+}
+
+
+def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    options = options_for(config, facts)
+    yield from map(Warn, options.warnings)
+    if options.settings:
+        yield File(CONFIG_FILE, json.dumps(options.settings, indent=4) + "\n", 0o600)
+    yield _defaults_file(config, options)
+    yield File(_PREPARE, (files(__package__) / "prepare-kubelet.sh").read_bytes(), 0o755)
+    if not facts.image_has_unit(UNIT):
+        yield unit_file(UNIT, _UNIT_FILE)
+    yield from cgroups.slice_drop_in(UNIT, config, facts)
+    restriction = config.imds_restriction_config
+    imds_rule: tuple[str, ...] = ()
+    if restriction.enable_imds_restriction:
+        table = "mangle" if restriction.insert_imds_restriction_rule_to_mangle_table else "filter"
+        if address := _node_ipv4(options, facts):
+            imds_rule = (table, address)
+        else:
+            yield Check("imds-restriction", _no_address, code=ExitCode.PRIMARY_NIC_ADDRESS)
+    yield _command(config, options, imds_rule)
+
+
+def _command(config: NodeConfig, options: Options, imds_rule: tuple[str, ...]) -> File:
+    labels = [f"--node-labels={','.join(_pairs(options.labels))}"] if options.labels else []
+    # An empty value clears what an image's unit has set.
+    service: dict[str, str | list[str]] = {
+        "EnvironmentFile": ["", KUBELET_DEFAULTS],
+        "ExecStartPre": ["", command_line(_PREPARE, *imds_rule)],
+        "ExecStart": ["", command_line(KUBELET, *_pairs(options.flags), *labels)],
+    }
+    if cluster.kubernetes_from(config, 32):
+        service["WatchdogSec"] = "60s"
+    wants = {"Unit": {"Wants": secure_bootstrap.UNIT}}
+    sections = wants if credentials.bootstraps_securely(config) else {}
+    return drop_in(UNIT, "10-command.conf", {**sections, "Service": service})
+
+
+def _defaults_file(config: NodeConfig, options: Options) -> File:
+    policy = config.network_config.network_policy
+    variables = {
+        "KUBELET_FLAGS": " ".join(_pairs(options.flags)),
+        "KUBELET_NODE_LABELS": ",".join(_pairs(options.labels)),
+        "KUBELET_REGISTER_SCHEDULABLE": "true",
+        "KUBELET_IMAGE": "",
+        "NETWORK_POLICY": policy.name.lower() if policy.value else config.carried.network_policy,
+        **cluster.cloud_variables(config),
+    }
+    notice = "# For tools to read. kubelet's command is in `systemctl cat kubelet`.\n"
+    return File(KUBELET_DEFAULTS, notice + environment_file(variables), 0o600)
+
+
+def _pairs(values: Mapping[str, str]) -> list[str]:
+    return [f"{name}={value}" for name, value in sorted(values.items())]
+
+
+def _node_ipv4(options: Options, facts: Facts) -> str:
+    addresses = [*node_addresses(facts), *options.flags.get("--node-ip", "").split(",")]
+    return next((address for address in addresses if "." in address), "")
+
+
+def _no_address(_host: Host) -> None:
+    raise Failure(
+        "IMDS cannot be restricted to the node, because the node's IPv4 address is not known",
+        hint="It comes from IMDS, or from kubelet's flag --node-ip.",
+    )

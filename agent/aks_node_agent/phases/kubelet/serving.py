@@ -1,0 +1,56 @@
+"""kubelet's serving certificate: signed by the cluster and rotated, or signed by itself."""
+
+from collections.abc import Iterator
+
+from aks_node_agent.config.failure import ExitCode
+from aks_node_agent.config.model import NodeConfig, kubelet_file_settings
+from aks_node_agent.engine.outline import Item
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.machine import Host
+from aks_node_agent.phases.kubelet.credentials import CERTIFICATES
+from aks_node_agent.steps.action import Action
+
+CERTIFICATE = f"{CERTIFICATES}/kubeletserver.crt"
+KEY = f"{CERTIFICATES}/kubeletserver.key"
+ROTATION_FLAG = "--rotate-server-certificates"
+ROTATION_SETTING = "serverTLSBootstrap"
+_OPT_OUT_TAG = "aks-disable-kubelet-serving-certificate-rotation"
+
+
+def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    if not is_rotated(config, facts):
+        yield Action(
+            "serving-certificate",
+            f"make {CERTIFICATE}",
+            lambda host: _self_sign(host, facts.hostname),
+            lambda host: _is_for(host, facts.hostname),
+            code=ExitCode.KUBELET_START,
+        )
+
+
+def rotation_is_asked_for(config: NodeConfig) -> bool:
+    if flag := config.kubelet_config.kubelet_flags.get(ROTATION_FLAG):
+        return flag.lower() in ("true", "t", "1")
+    stated = config.kubelet_config.kubelet_config_file_config.server_tls_bootstrap
+    return stated or bool(kubelet_file_settings(config).get(ROTATION_SETTING))
+
+
+def is_rotated(config: NodeConfig, facts: Facts) -> bool:
+    opted_out = facts.instance is not None and facts.instance.tag_is_true(_OPT_OUT_TAG)
+    return rotation_is_asked_for(config) and not opted_out
+
+
+def _is_for(host: Host, hostname: str) -> bool:
+    if not (host.files.exists(KEY) and (certificate := host.files.text(CERTIFICATE))):
+        return False
+    check = ("openssl", "x509", "-noout", "-checkhost", hostname)
+    return "does match" in host.run(*check, stdin=certificate, check=False).stdout
+
+
+def _self_sign(host: Host, hostname: str) -> None:
+    # First, so that a kill cannot leave the old certificate beside the new key.
+    host.files.remove(CERTIFICATE)
+    host.files.write(KEY, host.run("openssl", "genrsa", "2048").stdout, 0o600)
+    request = ("req", "-x509", "-days", "7300", "-key", str(host.files.path(KEY)))
+    names = ("-subj", f"/CN={hostname}", "-addext", f"subjectAltName=DNS:{hostname}")
+    host.files.write(CERTIFICATE, host.run("openssl", *request, *names).stdout)

@@ -1,0 +1,157 @@
+"""Programs that are taken out of an archive, a package or the image's cache."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.engine import store
+from aks_node_agent.engine.retry import NETWORK, Retry
+from aks_node_agent.engine.step import Change, Step
+from aks_node_agent.host import archives
+from aks_node_agent.host.machine import Host
+from aks_node_agent.steps.sources import Program, Source, fingerprint
+
+_RECORD = "artifacts"
+_Receipts = dict[str, list[str]]
+"""For each destination: the fingerprint of the origin, then the files that were put there."""
+
+
+def _never(_host: Host) -> bool:
+    return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fetching(Step):
+    retry: Retry = NETWORK
+
+
+@dataclass(frozen=True)
+class Artifact(_Fetching):
+    """All of its files are put in place or none is. They stay when no payload wants them."""
+
+    name: str
+    files: Mapping[str, str]
+    """From a glob for the end of a member's path to a path, or to a directory ending in `/`."""
+    sources: Sequence[Source]
+    """Each is tried when the one before it has failed."""
+    present: Callable[[Host], bool] = _never
+    """True if what something else put on the machine will do."""
+    hint: str = ""
+    """What to do when there is no source."""
+
+    @property
+    def key(self) -> str:
+        return f"artifact:{self.name}"
+
+    def diff(self, host: Host) -> Change | None:
+        if self._is_installed(host):
+            return None
+        return Change(
+            f"install {self.name}",
+            lambda: self._install(host),
+            lambda: "".join(f"from {source.label}" for source in self.sources[:1]),
+        )
+
+    def prefetch(self, host: Host) -> Callable[[], object] | None:
+        return lambda: self.sources and self.diff(host) and self.sources[0].fetch(host)
+
+    def _is_installed(self, host: Host) -> bool:
+        origins = {fingerprint(source.origin) for source in self.sources}
+        receipts = _load_receipts(host)
+        found = [receipts.get(self._receipt_key(to), [""]) for to in self.files.values()]
+        if not any(origin for origin, *_ in found):
+            return self.present(host)
+        return all(
+            origin in origins and all(map(host.files.exists, paths)) for origin, *paths in found
+        )
+
+    def _receipt_key(self, destination: str) -> str:
+        # Several artifacts may fill one directory, but a file has one origin.
+        return destination + self.name if destination.endswith("/") else destination
+
+    def _install(self, host: Host) -> None:
+        if not self.sources:
+            cause = f"{self.name} is not on the image, and the payload names no source for it"
+            raise Failure(cause, hint=self.hint)
+        for source in self.sources[:-1]:
+            try:
+                return self._install_from(host, source)
+            except Failure as failure:
+                host.progress(f"{failure.cause}; trying another source")
+        return self._install_from(host, self.sources[-1])
+
+    def _install_from(self, host: Host, source: Source) -> None:
+        path = source.fetch(host)
+        receipts = _load_receipts(host)
+        # Withdrawn first, so that after a kill no receipt vouches for another version's file.
+        if stale := receipts.keys() & map(self._receipt_key, self.files.values()):
+            receipts = {key: receipt for key, receipt in receipts.items() if key not in stale}
+            store.save(host, _RECORD, {"receipts": receipts})
+        if isinstance(source, Program):
+            placed = {to: [_link(host, path, to)] for to in self.files.values()}
+        else:
+            try:
+                placed = self._unpack(host, path, source.label)
+            except archives.Damaged:
+                if not source.discard(host):
+                    raise
+                # Once more only: what is damaged twice is damaged on the server.
+                placed = self._unpack(host, source.fetch(host), source.label)
+        for destination, paths in placed.items():
+            receipts[self._receipt_key(destination)] = [fingerprint(source.origin), *paths]
+        store.save(host, _RECORD, {"receipts": receipts})
+
+    def _unpack(self, host: Host, archive: str, label: str) -> dict[str, list[str]]:
+        placed: dict[str, list[str]] = {to: [] for to in self.files.values()}
+        with contextlib.ExitStack() as staged, archives.members(host, archive) as members:
+            for name, content in members:
+                for pattern, to in self.files.items():
+                    path = to + PurePosixPath(name).name if to.endswith("/") else to
+                    if fnmatchcase(f"/{name}", f"*/{pattern}"):
+                        if not any(path in paths for paths in placed.values()):
+                            file = staged.enter_context(host.files.replacing(path, 0o755))
+                            shutil.copyfileobj(content, file, 1 << 20)
+                        placed[to].append(path)
+            if missing := [pattern for pattern, to in self.files.items() if not placed[to]]:
+                raise Failure(f"{label} holds no {missing[0]}")
+        return placed
+
+
+@dataclass(frozen=True)
+class Cached(_Fetching):
+    """A fetched file as it is, at a path that a later step can name."""
+
+    path: str
+    source: Source
+
+    @property
+    def key(self) -> str:
+        return f"artifact:{self.path}"
+
+    def diff(self, host: Host) -> Change | None:
+        if host.files.exists(self.path):
+            return None
+        return Change(
+            f"fetch {self.source.label}",
+            lambda: host.files.hardlink(self.path, self.source.fetch(host)),
+        )
+
+
+def _link(host: Host, source: str, path: str) -> str:
+    """A link takes no time and no room, and leaves the image's copy for the next run."""
+    files = host.files
+    if files.mode(source) == 0o755:
+        with contextlib.suppress(OSError):  # another file system
+            files.hardlink(path, source)
+            return path
+    with files.path(source).open("rb") as content, files.replacing(path, 0o755) as file:
+        shutil.copyfileobj(content, file, 1 << 20)
+    return path
+
+
+def _load_receipts(host: Host) -> _Receipts:
+    return store.load(host, _RECORD, lambda record: dict(record["receipts"])) or {}

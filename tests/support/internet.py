@@ -1,0 +1,88 @@
+"""Real servers on loopback, under names and ports that only the test's own resolver knows."""
+
+import socket
+import subprocess
+
+import pytest
+
+from tests.rig.servers import Downloads, Proxy, Server
+
+API_SERVER_NAME = "api.cluster.test"
+DOWNLOADS_NAME = "downloads.test"
+REGISTRY_NAME = "registry.test"
+BEHIND_PROXY_NAME = "behind-proxy.test"
+PROXY_URL = "http://proxy.test:3128"
+NAMES = (API_SERVER_NAME, DOWNLOADS_NAME, REGISTRY_NAME, BEHIND_PROXY_NAME, "mcr.microsoft.com")
+TRUST_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """A directory with ca, server, client and stranger (another CA), each as .crt and .key."""
+    directory = tmp_path_factory.mktemp("certificates")
+
+    def make(name, *options):
+        command = (
+            *("openssl", "req", "-x509", "-days", "2", "-subj", f"/CN={name}", "-noenc"),
+            *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+            *("-keyout", f"{name}.key", "-out", f"{name}.crt", *options),
+        )
+        subprocess.run(command, cwd=directory, check=True, capture_output=True)
+
+    signed = ("-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE")
+    names = ",".join([*(f"DNS:{name}" for name in NAMES), "IP:127.0.0.1"])
+    for authority in ("ca", "stranger"):
+        make(authority, "-addext", "keyUsage=critical,keyCertSign")
+    make("server", *signed, "-addext", f"subjectAltName={names}")
+    make("client", *signed)
+    return directory
+
+
+class Internet:
+    """`routes` maps (name, port) to a port on loopback. Any other name does not resolve."""
+
+    def __init__(self, certificates):
+        self.certificates = certificates
+        self.routes = {}
+        self.proxy_routes = {}
+        self.downloads = Downloads()
+        self.proxy = Proxy(self.proxy_routes)
+        self.servers = []
+        self._resolve = socket.getaddrinfo
+        secure = self.serve(DOWNLOADS_NAME, 443, self.downloads.respond)
+        self.routes["mcr.microsoft.com", 443] = self.proxy_routes[BEHIND_PROXY_NAME, 443] = secure
+        self.serve("proxy.test", 3128, self.proxy.respond)
+
+    def serve(self, name, port, respond):
+        tls = [self.certificates / "server.crt", self.certificates / "ca.crt"] * (port == 443)
+        self.servers.append(server := Server(respond, *tls))
+        self.routes[name, port] = self.proxy_routes[name, port] = server.port
+        return server.port
+
+    def refuse(self, name, port=443):
+        self.routes[name, port] = self.serve(name, port, None)
+        self.servers.pop().stop()
+
+    def offer(self, path, content, name=DOWNLOADS_NAME):
+        """The URL of a new file on the download server."""
+        self.downloads.files[path] = content
+        return f"https://{name}{path}"
+
+    def getaddrinfo(self, name, port, *more, **options):
+        if (name, port) in self.routes:
+            name, port = "127.0.0.1", self.routes[name, port]
+        elif name not in ("127.0.0.1", "localhost"):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return self._resolve(name, port, *more, **options)
+
+
+@pytest.fixture
+def internet(machine, certificates, monkeypatch):
+    """The machine's trust store holds the CA of these servers."""
+    internet = Internet(certificates)
+    monkeypatch.setattr(socket, "getaddrinfo", internet.getaddrinfo)
+    for bundle in TRUST_BUNDLES:
+        machine.put(bundle, (certificates / "ca.crt").read_text())
+    yield internet
+    for server in internet.servers:
+        server.stop()

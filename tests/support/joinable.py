@@ -1,0 +1,157 @@
+"""A cluster that a FakeMachine can join: an HTTPS stand-in for the API server, and for kubelet."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from aks_node_agent.config.proxy import proxy_variables
+from aks_node_agent.config.secret import encode_base64
+from aks_node_agent.engine.converge import Engine
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.imds import InstanceMetadata, Nic
+from aks_node_agent.payload.document import Document
+from aks_node_agent.payload.reader import read
+from aks_node_agent.phases import containerd, join, kubelet
+from aks_node_agent.phases.phase import Phase
+from aks_node_agent.steps.claims import undo
+from tests.rig.payloads import merged
+from tests.support.fakes.containerd import KUBERNETES_VERSION
+from tests.support.internet import API_SERVER_NAME
+
+TOKEN = "abcdef.0123456789abcdef"
+INSTANCE = InstanceMetadata(
+    location="westus3",
+    subscription_id="subscription-from-imds",
+    resource_group="group-from-imds",
+    nics=(Nic("00:0d:3a:00:00:01", ("10.224.0.4", "10.224.0.5")),),
+)
+_NODE_PHASES = {"containerd": containerd.steps, "kubelet": kubelet.steps, "join": join.steps}
+
+
+class ApiServer:
+    """Takes `tokens`, and client certificates while `takes_certificates`."""
+
+    def __init__(self):
+        self.tokens = {TOKEN}
+        self.takes_certificates = True
+        self.nodes = {}
+        self.events = []
+        self.requests = []
+
+    def respond(self, request):
+        self.requests.append((request.command, request.path))
+        body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        has_certificate = bool(request.connection.getpeercert())
+        if (token and token not in self.tokens) or (has_certificate and not self.takes_certificates):
+            status, answer = 401, {}
+        elif request.path == "/version":
+            status, answer = 200, {}
+        elif not has_certificate:
+            status, answer = 403, {}
+        else:
+            status, answer = self._act(request.command, request.path.split("/")[3:], body)
+        request.reply(status, json.dumps(answer), "application/json")
+
+    def _act(self, method, path, body):
+        match method, *path:
+            case "GET", "nodes", name if name in self.nodes:
+                return 200, self.nodes[name]
+            case "PATCH", "nodes", name, "status" if name in self.nodes:
+                status = self.nodes[name]["status"]
+                both = [*status["conditions"], *json.loads(body)["status"]["conditions"]]
+                status["conditions"] = list({each["type"]: each for each in both}.values())
+                return 200, self.nodes[name]
+            case "POST", "namespaces", "default", "events":
+                self.events.append(json.loads(body))
+                return 201, self.events[-1]
+        return 404, {}
+
+
+class Joinable:
+    """When the machine's kubelet.service starts, it gets a certificate and registers."""
+
+    def __init__(self, machine, internet):
+        self.machine = machine
+        self.certificates = internet.certificates
+        self.api = ApiServer()
+        self.instance = INSTANCE
+        internet.serve(API_SERVER_NAME, 443, self.api.respond)
+        machine.units["kubelet.service"].on_start = self.start_kubelet
+
+    def payload(self, changes=()):
+        """An AKSNodeConfig with `changes` merged in at every depth. None removes a key."""
+        base = {
+            "version": "v1",
+            "kubernetes_version": KUBERNETES_VERSION,
+            "kubernetes_ca_cert": self.base64_of("ca.crt"),
+            "api_server_config": {"api_server_name": API_SERVER_NAME},
+            "bootstrapping_config": {"tls_bootstrapping_token": TOKEN},
+            "network_config": {"network_plugin": "NETWORK_PLUGIN_KUBENET"},
+        }
+        return merged(base, dict(changes))
+
+    def document(self, changes=()):
+        return Document("the test", json.dumps(self.payload(changes)).encode())
+
+    def config(self, changes=(), **carried):
+        config = read(self.document(changes)).config
+        return replace(config, carried=replace(config.carried, **carried))
+
+    def base64_of(self, name):
+        return encode_base64((self.certificates / name).read_bytes())
+
+    def converge(self, changes=(), phases="containerd kubelet join", **carried):
+        """Runs these phases alone. Returns the summaries of what they changed."""
+        config, machine = self.config(changes, **carried), self.machine
+        host = replace(machine.host, environment=proxy_variables(config))
+        machine.events.clear()
+        self.engine = engine = Engine(host, machine.events.append, undo)
+        for name in phases.split():
+            outline = Phase(name, _NODE_PHASES[name]).outline(config, Facts(host, self.instance))
+            engine.converge(name, lambda outline=outline: outline)
+        engine.settle()
+        return [event.change for event in machine.events if getattr(event, "change", "")]
+
+    @property
+    def warnings(self):
+        return [event.text for event in self.machine.events if type(event).__name__ == "Warned"]
+
+    def start_kubelet(self):
+        self.issue_certificate()
+        self.finish_starting()
+        self.register()
+
+    def issue_certificate(self):
+        files = self.machine.files
+        if not files.exists("/var/lib/kubelet/kubeconfig"):
+            pem = "/var/lib/kubelet/pki/kubelet-client-current.pem"
+            parts = ((self.certificates / name).read_text() for name in ("client.crt", "client.key"))
+            self.machine.put(pem, "".join(parts), 0o600)
+            self.write_kubeconfig({"client-certificate": pem, "client-key": pem})
+
+    def write_kubeconfig(self, user):
+        server = f"https://{API_SERVER_NAME}:443"
+        cluster = {"server": server, "certificate-authority": "/etc/kubernetes/certs/ca.crt"}
+        kubeconfig = {
+            "clusters": [{"name": "c", "cluster": cluster}],
+            "users": [{"name": "u", "user": user}],
+            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+            "current-context": "x",
+        }
+        self.machine.put("/var/lib/kubelet/kubeconfig", yaml.safe_dump(kubeconfig), 0o600)
+
+    def finish_starting(self):
+        self.machine.put("/var/lib/kubelet/device-plugins/kubelet.sock")
+
+    def register(self, name=None, boot_id=None):
+        facts = Facts(self.machine.host)
+        node = self.api.nodes.setdefault(name or facts.hostname, {"status": {"conditions": []}})
+        node["status"]["nodeInfo"] = {"bootID": boot_id or facts.boot_id}
+
+
+@pytest.fixture
+def joinable(machine, internet):
+    return Joinable(machine, internet)
