@@ -45,7 +45,9 @@ class ApiServer:
         body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         has_certificate = bool(request.connection.getpeercert())
-        if (token and token not in self.tokens) or (has_certificate and not self.takes_certificates):
+        if (token and token not in self.tokens) or (
+            has_certificate and not self.takes_certificates
+        ):
             status, answer = 401, {}
         elif request.path == "/version":
             status, answer = 200, {}
@@ -128,7 +130,9 @@ class Joinable:
         files = self.machine.files
         if not files.exists("/var/lib/kubelet/kubeconfig"):
             pem = "/var/lib/kubelet/pki/kubelet-client-current.pem"
-            parts = ((self.certificates / name).read_text() for name in ("client.crt", "client.key"))
+            parts = (
+                (self.certificates / name).read_text() for name in ("client.crt", "client.key")
+            )
             self.machine.put(pem, "".join(parts), 0o600)
             self.write_kubeconfig({"client-certificate": pem, "client-key": pem})
 

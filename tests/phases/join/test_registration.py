@@ -13,6 +13,12 @@ def kubelet(machine, joinable):
     return machine.units["kubelet.service"]
 
 
+def hurry(clock):
+    """Fewer looks fit into each wait."""
+    sleep = clock.sleep
+    clock.sleep = lambda _: sleep(20)
+
+
 def crash_forever(machine, kubelet, *log):
     def systemctl(machine, command):
         if kubelet.starts and command.argv[-1] == "kubelet.service":
@@ -69,8 +75,11 @@ def test_a_crash_loop_is_34_even_once_registered(joinable, machine, kubelet, log
     assert (raised.value.code, raised.value.cause) == (34, f"kubelet does not stay up: {said}")
 
 
-def test_a_kubelet_that_systemd_gave_up_on_is_34(joinable, kubelet):
-    kubelet.fails_with = "Error: failed to run Kubelet: running with swap on"
+def test_a_kubelet_that_systemd_gave_up_on_is_34(joinable, machine, kubelet):
+    kubelet.on_start = lambda: kubelet.log.append(
+        "Error: failed to run Kubelet: running with swap on"
+    )
+    machine.host.clock.sleep = lambda _: setattr(kubelet, "active", "failed")
     with pytest.raises(Failure, match="running with swap on") as raised:
         joinable.converge()
     assert raised.value.code == 34
@@ -86,9 +95,7 @@ def test_a_node_left_by_an_earlier_boot_is_waited_out_then_degrades(joinable, ma
     joinable.register(boot_id="an earlier boot")
     kubelet.on_start = lambda: (joinable.issue_certificate(), joinable.finish_starting())
     kubelet.log = ['E1225 10:00:00.1  7 status.go:1] "Unable to register node" err="timeout"']
-    machine.host.clock.sleep = lambda _: setattr(
-        machine.host.clock, "seconds", machine.host.clock.seconds + 20
-    )
+    hurry(machine.host.clock)
     joinable.converge()
     (slow,) = joinable.engine.degradations
     assert "has not registered yet" in slow.cause
@@ -108,9 +115,7 @@ def test_a_certificate_that_is_never_issued_degrades(joinable, kubelet):
 
 def test_an_issued_certificate_that_is_refused_fails(joinable, machine):
     joinable.api.takes_certificates = False
-    machine.host.clock.sleep = lambda _: setattr(
-        machine.host.clock, "seconds", machine.host.clock.seconds + 30
-    )
+    hurry(machine.host.clock)
     with pytest.raises(Failure, match="refuses kubelet's credential: HTTP 401") as raised:
         joinable.converge()
     assert raised.value.code == 34
