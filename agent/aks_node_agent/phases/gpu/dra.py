@@ -6,12 +6,28 @@ from aks_node_agent.config.failure import ExitCode
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.engine.outline import Item
 from aks_node_agent.host.facts import Facts
+from aks_node_agent.phases.gpu import units
 from aks_node_agent.phases.gpu.intent import Advertiser, advertiser
 from aks_node_agent.steps.unit import Unit, files_of
-
-UNIT = Advertiser.DRA_DRIVER.unit
+from aks_node_agent.steps.unit_file import command_line, drop_in
 
 
 def after_kubelet(config: NodeConfig, facts: Facts) -> Iterator[Item]:
-    if advertiser(config, facts) is Advertiser.DRA_DRIVER:
-        yield Unit(UNIT, follows=files_of(UNIT), code=ExitCode.DRA_DRIVER_START)
+    if advertiser(config, facts) is not Advertiser.DRA_DRIVER:
+        return
+    command = command_line(
+        "/usr/bin/gpu-kubelet-plugin",
+        "--kubeconfig=/var/lib/kubelet/kubeconfig",
+        "--container-driver-root=/",
+        "--image-name=",
+        f"--node-name={facts.hostname.lower()}",
+    )
+    yield drop_in(
+        units.DRA_DRIVER,
+        "10-dra-driver-nvidia-gpu.conf",
+        {
+            "Unit": {"Requires": units.KUBELET, "After": units.KUBELET},
+            "Service": {"ExecStart": ("", command)},
+        },
+    )
+    yield Unit(units.DRA_DRIVER, follows=files_of(units.DRA_DRIVER), code=ExitCode.DRA_DRIVER_START)

@@ -1,24 +1,25 @@
 """What the payload, the VM's tags and the hardware together ask of the GPU phases."""
 
+import re
 from enum import Enum
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.host.facts import Facts
+from aks_node_agent.mig import catalogue
+from aks_node_agent.mig.layout import Layout, wanted_layout
 
 SKIP_TAG = "SkipGpuDriverInstall"
 MANAGED_TAG = "EnableManagedGPUExperience"
+# Other cuts of the NVSwitch boards, whose GPU counts the catalogue does not know.
+_HGX_SIZES = re.compile(r"standard_nd(\d+[a-z]+_(a100_v4|h100_v5)|96ams_v4)", re.IGNORECASE)
 
 
 class Advertiser(Enum):
-    """The managed service that offers the GPUs to Kubernetes."""
+    """The managed service that offers the GPUs to Kubernetes, by its package's name."""
 
     DEVICE_PLUGIN = "nvidia-device-plugin"
     DRA_DRIVER = "dra-driver-nvidia-gpu"
-
-    @property
-    def unit(self) -> str:
-        return f"{self.value}.service"
 
 
 def names_layout(config: NodeConfig) -> bool:
@@ -71,10 +72,28 @@ def node_labels(config: NodeConfig, facts: Facts) -> dict[str, str]:
     return {"kubernetes.azure.com/dcgm-exporter": "enabled"} if advertiser(config, facts) else {}
 
 
+def needs_fabric_manager(config: NodeConfig, facts: Facts) -> bool:
+    if (stated := config.carried.gpu_needs_fabric_manager) is not None:
+        return stated
+    name = vm_size(config, facts)
+    size = catalogue.vm_size(name)
+    return bool(facts.nvswitches or (size and size.nvswitches) or _HGX_SIZES.fullmatch(name))
+
+
+def layout(config: NodeConfig, facts: Facts) -> Layout | None:
+    return None if reason_to_skip(config, facts) else wanted_layout(config.gpu_config)
+
+
+def plugin_strategy(config: NodeConfig, facts: Facts) -> str:
+    """The device plugin's `--mig-strategy`. It refuses to run as `single` on a mixed layout."""
+    if not (wanted := layout(config, facts)):
+        return ""
+    return "mixed" if wanted.is_mixed or config.gpu_config.mig_strategy == "Mixed" else "single"
+
+
 def vm_size(config: NodeConfig, facts: Facts) -> str:
     return config.vm_size or (facts.instance.vm_size if facts.instance else "")
 
 
 def _has_tag(facts: Facts, name: str) -> bool:
-    tags = facts.instance.tags if facts.instance else {}
-    return any((tag.lower(), tags[tag].lower()) == (name.lower(), "true") for tag in tags)
+    return bool(facts.instance and facts.instance.tag_is_true(name))

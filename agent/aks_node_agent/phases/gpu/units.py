@@ -1,0 +1,12 @@
+"""The units of the GPU stack, in the order in which they come up."""
+
+MODULE_LOADER = "nvidia-modprobe.service"
+PERSISTENCE = "nvidia-persistenced.service"
+GRID_LICENSING = "nvidia-gridd.service"
+FABRIC_MANAGER = "nvidia-fabricmanager.service"
+PARTITIONS = "aks-node-agent-mig.service"
+DEVICE_PLUGIN = "nvidia-device-plugin.service"
+DCGM = "nvidia-dcgm.service"
+DCGM_EXPORTER = "nvidia-dcgm-exporter.service"
+KUBELET = "kubelet.service"
+DRA_DRIVER = "dra-driver-nvidia-gpu.service"

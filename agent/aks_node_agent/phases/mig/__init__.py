@@ -1,0 +1,49 @@
+"""Phase 6: the layout is on every GPU, now and after each boot."""
+
+from collections.abc import Iterator
+
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.engine.outline import Item, Skip, Summary, Warn
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.mig import catalogue
+from aks_node_agent.mig.layout import AKS_NAMES, Layout
+from aks_node_agent.phases.gpu import intent
+from aks_node_agent.phases.gpu.units import PARTITIONS as BOOT_UNIT
+from aks_node_agent.phases.mig import boot
+from aks_node_agent.phases.mig.boot import rebuild
+from aks_node_agent.steps.action import Action
+from aks_node_agent.steps.partitions import NoPartitions, Partitions, disown, is_disowned
+
+__all__ = ["BOOT_UNIT", "rebuild", "steps"]
+
+
+def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
+    if reason := intent.reason_to_skip(config, facts):
+        yield Skip(reason)
+        if intent.names_layout(config) and not config.pre_provision_only:
+            yield Warn(f"the MIG layout is not applied, because {reason}")
+    elif layout := intent.layout(config, facts):
+        yield from _partitioned(config, facts, layout)
+    else:
+        yield Skip("no MIG layout")
+        yield NoPartitions()
+        yield Action("mig-owner", "note that MIG is left to others", disown, is_disowned)
+
+
+def _partitioned(config: NodeConfig, facts: Facts, layout: Layout) -> Iterator[Item]:
+    if AKS_NAMES.keys() >= set(layout.names):  # Only the driver can judge its own names.
+        for card in filter(None, (catalogue.card_by_pci_id(gpu.device) for gpu in facts.gpus)):
+            catalogue.check_layout(layout, card)
+    if layout.is_mixed and config.gpu_config.mig_strategy == "Single":
+        yield Warn(
+            f"mig_strategy Single cannot advertise {layout}: the device plugin must run as mixed"
+        )
+    if facts.exists(boot.UNIT_FILE):
+        yield boot.UNIT_HAS_ENDED
+    yield Partitions(
+        layout,
+        mixed=intent.plugin_strategy(config, facts) == "mixed",
+        managed=intent.advertiser(config, facts) is intent.Advertiser.DEVICE_PLUGIN,
+    )
+    yield from boot.steps()
+    yield Summary(str(layout))

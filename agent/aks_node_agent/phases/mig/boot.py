@@ -1,0 +1,118 @@
+"""Partitions do not outlive the driver, so a oneshot unit rebuilds them at each boot."""
+
+from collections.abc import Iterator
+
+from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.engine.outline import Item
+from aks_node_agent.engine.retry import Retry
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.machine import Host, agent_command
+from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.mig import partitioner
+from aks_node_agent.phases.gpu import hardware, intent, units
+from aks_node_agent.steps.action import Action, Check
+from aks_node_agent.steps.partitions import adopt
+from aks_node_agent.steps.unit import Unit
+from aks_node_agent.steps.unit_file import (
+    UNIT_DIRECTORY,
+    command_line,
+    drop_in,
+    literal,
+    unit_file,
+)
+
+UNIT_FILE = f"{UNIT_DIRECTORY}/{units.PARTITIONS}"
+FOLLOW_PARTITIONS = {"Wants": units.PARTITIONS, "After": units.PARTITIONS}
+"""Never `Requires`: a node whose GPUs fail must still join, and say so."""
+
+# Each start of kubelet or the device plugin pulls the unit in. This file holds it to one turn in
+# a boot, and to none once a run has partitioned: it would put back an older layout.
+_TURN_TAKEN = "/run/aks-node-agent-mig.done"
+_UNIT_SECONDS = 420
+_BEFORE = (units.DEVICE_PLUGIN, units.DRA_DRIVER, units.DCGM, units.DCGM_EXPORTER, units.KUBELET)
+
+
+def steps() -> Iterator[Item]:
+    agent = agent_command()
+    yield Action(
+        "mig-boot-turn",
+        "mark the GPUs as partitioned in this boot",
+        _take_turn,
+        lambda host: host.files.exists(_TURN_TAKEN) and not _has_failed(host),
+    )
+    yield unit_file(
+        units.PARTITIONS,
+        {
+            "Unit": {
+                "Description": "Rebuild the GPUs' MIG partitions",
+                "ConditionFileIsExecutable": literal(agent[0]),
+                "ConditionPathExists": f"!{_TURN_TAKEN}",
+                "After": (units.MODULE_LOADER, units.PERSISTENCE, units.FABRIC_MANAGER),
+                "Before": _BEFORE,
+            },
+            "Service": {
+                "Type": "oneshot",
+                "RemainAfterExit": "yes",
+                "ExecStartPre": command_line("touch", _TURN_TAKEN),
+                "ExecStart": command_line(*agent, "rebuild-partitions"),
+                "TimeoutStartSec": str(_UNIT_SECONDS),
+            },
+            "Install": {"WantedBy": "multi-user.target"},
+        },
+    )
+    yield drop_in(units.KUBELET, "20-mig.conf", {"Unit": FOLLOW_PARTITIONS})
+    yield Unit(units.PARTITIONS, start=False)
+
+
+def rebuild(host: Host, config: NodeConfig, facts: Facts, *, only_empty: bool) -> None:
+    """Put the layout back after a boot or a driver reload. Nothing is undone.
+
+    A GPU that is missing or ill is reported only after the others have got their partitions.
+    """
+    if not (layout := intent.layout(config, facts)):
+        return
+    host = host.within(_UNIT_SECONDS - 30)
+    fault = _wait_for_hardware(host, config, facts)
+    try:
+        outcome = partitioner.apply(host, layout, at_boot=True, only_empty=only_empty)
+    except Failure as failure:
+        # Where the driver as a whole is at fault, the wait has the better explanation.
+        raise fault if fault and failure.code is ExitCode.GPU_DRIVER_START else failure from None
+    adopt(host, outcome.plan)
+    if fault:
+        raise fault
+
+
+def _wait_for_hardware(host: Host, config: NodeConfig, facts: Facts) -> Failure | None:
+    size = intent.vm_size(config, facts)
+    try:
+        hardware.ARRIVAL.call(host, lambda: hardware.all_on_the_bus(host, size))
+        hardware.DRIVER.call(host, lambda: hardware.all_answer(host))
+        if intent.needs_fabric_manager(config, facts):
+            hardware.FABRIC.call(host, lambda: hardware.fabric_ready(host))
+    except Failure as failure:
+        return failure
+    return None
+
+
+def _take_turn(host: Host) -> None:
+    host.files.write(_TURN_TAKEN, "")
+    if _has_failed(host):
+        Systemd(host).reset_failed(units.PARTITIONS)
+
+
+def _has_failed(host: Host) -> bool:
+    return host.files.exists(UNIT_FILE) and Systemd(host).state(units.PARTITIONS).active == "failed"
+
+
+def _has_ended(host: Host) -> None:
+    shown = Systemd(host).properties(units.PARTITIONS, "ActiveState,Job")
+    if shown["ActiveState"] == "activating" or shown.get("Job"):
+        raise Failure(f"{units.PARTITIONS} is still at work", ExitCode.TIMEOUT, transient=True)
+
+
+UNIT_HAS_ENDED = Check(
+    "mig-boot-unit", _has_ended, retry=Retry(seconds=_UNIT_SECONDS, longest_pause=1)
+)
+"""A run that began early in a boot must not have its layout overwritten by the unit's."""

@@ -1,0 +1,36 @@
+"""The GPU resources that the node offers to pods, and what withdrawing one of them means."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+from aks_node_agent.host.gpu_holders import CHECKPOINT
+from aks_node_agent.host.machine import Host
+
+WHOLE_GPU = "nvidia.com/gpu"
+MIG_PREFIX = "nvidia.com/mig-"
+
+
+def advertised(host: Host) -> dict[str, int]:
+    """As kubelet has recorded them, whoever runs the device plugin."""
+    try:
+        registered = json.loads(host.files.text(CHECKPOINT))["Data"]["RegisteredDevices"] or {}
+    except (ValueError, KeyError, TypeError):
+        return {}
+    return {
+        name: len(devices)
+        for name, devices in sorted(registered.items())
+        if devices and name.startswith((WHOLE_GPU, MIG_PREFIX))
+    }
+
+
+def withdrawal(names: Iterable[str]) -> str:
+    """A change's `disruption`: pods that ask for these names could no longer run here."""
+    listed = ", ".join(sorted(names))
+    return f"the node would no longer advertise {listed}" if listed else ""
+
+
+def comparison(before: Mapping[str, int], after: Mapping[str, int]) -> list[str]:
+    return [
+        f"{name}: {before.get(name, 0)} -> {after.get(name, 0)}"
+        for name in sorted({*before, *after})
+    ]

@@ -1,0 +1,129 @@
+"""A FakeMachine with simulated GPUs in it, on which the four GPU phases run."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.config.model.carried import Carried
+from aks_node_agent.config.model.gpu import GpuConfig
+from aks_node_agent.engine.converge import Engine
+from aks_node_agent.engine.events import PhaseFinished, Warned
+from aks_node_agent.engine.step import Change
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.gpu_holders import CHECKPOINT
+from aks_node_agent.host.imds import InstanceMetadata
+from aks_node_agent.host.udev import NVIDIA, PciDevice
+from aks_node_agent.phases import fabric_manager, gpu_driver, gpu_services, mig
+from aks_node_agent.phases.phase import Phase
+from aks_node_agent.steps.claims import undo
+from tests.support.machine import FakeMachine
+
+PHASES = {
+    "gpu-driver": gpu_driver.steps,
+    "fabric-manager": fabric_manager.steps,
+    "mig": mig.steps,
+    "gpu-services": gpu_services.steps,
+}
+
+
+def plug_gpus(machine, nvml, model="h100-80gb", count=2, *, nvswitches=0, **options):
+    """Put the cards both on the machine's PCI bus and in the simulator."""
+    nvml.init(model, count, fabric=bool(nvswitches), **options)
+    machine.host = nvml.attach(machine.host)
+    machine.pci_devices[:] = [
+        *(
+            PciDevice(gpu["pci_address"], NVIDIA, int(gpu["pci_id"][5:], 16), 0x030200)
+            for gpu in nvml.show()["gpus"]
+        ),
+        *(PciDevice(f"01{n:02}:00:00.0", NVIDIA, 0x22A3, 0x068000) for n in range(nvswitches)),
+    ]
+    machine.units["nvidia-fabricmanager.service"].on_start = lambda: nvml.fabric("ready")
+
+
+def gpu_payload(*, vm_size="", carried=None, pre_provision_only=False, **gpu_config):
+    return NodeConfig(
+        vm_size=vm_size,
+        pre_provision_only=pre_provision_only,
+        gpu_config=GpuConfig(**gpu_config),
+        carried=Carried(**carried or {}),
+    )
+
+
+class GpuNode(FakeMachine):
+    def __init__(self, root, nvml, os="ubuntu-24.04"):
+        super().__init__(root, os)
+        self.nvml = nvml
+        self.tags = {}
+
+    def plug(self, *args, **options):
+        plug_gpus(self, self.nvml, *args, **options)
+
+    @property
+    def facts(self):
+        return Facts(self.host, InstanceMetadata(tags=self.tags))
+
+    def run(self, config, *phases):
+        """One run of these phases, or of all four. Returns the summaries of its changes."""
+        self.events.clear()
+        engine = Engine(self.host, self.events.append, undo)
+        for name in phases or PHASES:
+            engine.converge(name, lambda name=name: self._outline(name, config))
+        engine.settle()
+        return [event.change for event in self.events if getattr(event, "change", "")]
+
+    def preview(self, config, *phases):
+        engine = Engine(self.host, lambda _: None, undo)
+        outlines = [self._outline(name, config) for name in phases or PHASES]
+        found = {step.key: it for outline in outlines for step, it in engine.preview(outline)}
+        for failure in (it for it in found.values() if not isinstance(it, Change)):
+            raise failure
+        return found
+
+    def disruptions(self, config, *phases):
+        return [it.disruption for it in self.preview(config, *phases).values() if it.disruption]
+
+    def advertise(self, resources):
+        """Record resource names and their counts as kubelet does."""
+        devices = {name: [f"{name}-{n}" for n in range(count)] for name, count in resources.items()}
+        self.put(
+            CHECKPOINT,
+            json.dumps({"Data": {"PodDeviceEntries": None, "RegisteredDevices": devices}}),
+        )
+
+    def after(self, seconds, happen):
+        """Let something happen once the agent has waited this long."""
+        clock, due = self.host.clock, self.host.clock.now() + seconds
+
+        class Watched(type(clock)):
+            def sleep(self, seconds):
+                super().sleep(seconds)
+                if self.seconds - seconds < due <= self.seconds:
+                    happen()
+
+        watched = Watched()
+        watched.seconds = clock.seconds
+        self.host = replace(self.host, clock=watched)
+
+    @property
+    def outcomes(self):
+        ended = (event for event in self.events if isinstance(event, PhaseFinished))
+        return {event.phase: (event.state, event.detail) for event in ended}
+
+    @property
+    def warnings(self):
+        return [event.text for event in self.events if isinstance(event, Warned)]
+
+    def _outline(self, name, config):
+        return Phase(name, PHASES[name]).outline(config, self.facts)
+
+
+@pytest.fixture
+def gpu_node(tmp_path, nvml):
+    return GpuNode(tmp_path / "root", nvml)
+
+
+@pytest.fixture
+def azure_linux_gpu_node(tmp_path, nvml):
+    return GpuNode(tmp_path / "root", nvml, "azurelinux-3")
