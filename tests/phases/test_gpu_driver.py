@@ -153,6 +153,21 @@ def test_another_version_replaces_the_driver_and_counts_as_a_disruption(gpu_node
     assert gpu_node.units["nvidia-persistenced.service"].starts == 2
 
 
+@pytest.mark.parametrize(
+    "config",
+    [gpu_payload(config_gpu_driver=True, carried=PINNED), gpu_payload(enable_nvidia=False)],
+)
+def test_a_driver_in_use_is_neither_replaced_nor_removed(gpu_node, config):
+    gpu_node.plug()
+    bake(gpu_node)
+    gpu_node.run(INSTALL, DRIVER)
+    gpu_node.nvml.place("3g.40gb", 0, gpu=1)
+    gpu_node.nvml.busy(4242, gpu=1, start=0)
+    with pytest.raises(Failure, match="GPU 1 is in use by process 4242") as caught:
+        gpu_node.preview(config, DRIVER)
+    assert caught.value.code == 184
+
+
 @pytest.mark.parametrize("marker", ["driver_kind=cuda\n", "kernel=6.8.0\n"])
 def test_a_grid_node_loses_the_baked_cuda_driver(gpu_node, marker):
     gpu_node.plug("a10", 1)

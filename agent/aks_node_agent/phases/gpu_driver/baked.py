@@ -6,7 +6,7 @@ from aks_node_agent.config.failure import ExitCode
 from aks_node_agent.engine.step import Change, Step
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.phases.gpu_driver.driver import is_loaded, stop_clients
+from aks_node_agent.phases.gpu_driver.driver import is_loaded, loss_of_driver, stop_clients
 
 MARKER = "/opt/azure/aks-gpu/dkms-marker"
 _MODULES = ("nvidia_uvm", "nvidia_drm", "nvidia_modeset", "nvidia_peermem", "nvidia")
@@ -45,7 +45,7 @@ class Removed(Step):
         return Change(
             "remove the image's GPU driver",
             lambda: _remove(host),
-            disruption="the working GPU driver would be removed" if is_loaded(host) else "",
+            disruption=loss_of_driver(host, "removed"),
         )
 
 

@@ -9,7 +9,9 @@ from aks_node_agent.engine import store
 from aks_node_agent.engine.retry import LOCAL, Retry
 from aks_node_agent.engine.step import Change, Step
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.nvml.model import NvmlError
 from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.mig import partitioner
 from aks_node_agent.phases.gpu import units
 from aks_node_agent.phases.gpu_driver.flavour import Flavour
 
@@ -65,11 +67,10 @@ class Driver(Step):
     def diff(self, host: Host) -> Change | None:
         last = store.load(host, _RECORD, lambda record: Installation(**record))
         if self.installable and not self._is_installed(host, last):
-            works = is_loaded(host) and (not last or last.finished)
             return Change(
                 " ".join(filter(None, ("install the", self.flavour.name, "driver", self.version))),
                 lambda: self._install(host, last),
-                disruption="the working GPU driver would be replaced" if works else "",
+                disruption=loss_of_driver(host, "replaced"),
             )
         if not is_loaded(host):
             return Change("load the NVIDIA driver", lambda: self._load_or_install(host, last))
@@ -106,6 +107,22 @@ class Driver(Step):
 
 def is_loaded(host: Host) -> bool:
     return host.files.exists("/dev/nvidia-uvm")
+
+
+def loss_of_driver(host: Host, fate: str) -> str:
+    """A change's `disruption`. Every instance goes with the driver, so a busy one refuses it."""
+    try:
+        gpus = partitioner.survey(host).gpus if is_loaded(host) else ()
+    except NvmlError:
+        return ""
+    for gpu in gpus:
+        if holders := [*gpu.holders, *(name for each in gpu.instances for name in each.holders)]:
+            raise Failure(
+                f"the GPU driver cannot be {fate}: GPU {gpu.index} is in use by {holders[0]}",
+                ExitCode.MIG_IN_USE,
+                hint="Drain the node first.",
+            )
+    return f"the working GPU driver would be {fate}" if gpus else ""
 
 
 def stop_clients(host: Host) -> None:
