@@ -112,6 +112,7 @@ def test_spellings_of_people_give_the_clean_result():
     [
         ('{\n"version": "v1",\n}', "not valid JSON"),
         ('{\n"version": "v', "line 2, column 12: not valid JSON: Unterminated string. The file"),
+        ('// A note\n{"gpu_config": {}}', "line 1: starts neither JSON, YAML nor"),
         ('{"version": "v1", "version": "v1"}', "'version' is given twice"),
         ("kubernetes_version: a\nkubernetes_version: b\n", "line 2: the key"),
         ("gpu_config:\n\tmig_strategy: a\n", "line 2: not valid YAML"),

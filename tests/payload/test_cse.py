@@ -148,7 +148,7 @@ def test_whole_files_are_kept_and_what_has_no_field_is_reported():
 
 
 def test_a_variable_file_as_people_write_it():
-    text = "# it's a comment\r\n\r\n  export SUBNET='a#b' # why\r\nKUBELET_FLAGS=--a=1 --b=2\r\n"
+    text = "# it's a comment\r\n\r\n  export SUBNET='a#b' # why\rKUBELET_FLAGS=--a=1 --b=2\r\n"
     assert converted(text) == {
         "cluster_config": {"cluster_network_config": {"subnet": "a#b"}},
         "kubelet_config": {"kubelet_flags": {"--a": "1", "--b": "2"}},

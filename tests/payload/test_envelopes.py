@@ -100,6 +100,9 @@ def _bomb(template):
         (lambda: _bomb("[@, @]"), "20000 values"),
         (lambda: _bomb("{<<: [@, @]}"), "20000 values"),
         (lambda: {"custom_ca_certs": [0] * 30_000}, "20000 values"),
+        (lambda: 'SUBNET="' + "\\a" * 30_000, "20000 values"),
+        (lambda: {"vm_size": "a" * 70_000}, "longer than 65536"),
+        (lambda: payloads.multipart(("text/plain" + ";\r\n a=b" * 500, "x")), "header is longer"),
         (lambda: "NO_PROXY_URLS=" + "a," * 30_000, "20000 values"),
     ],
 )

@@ -22,6 +22,7 @@ PAYLOAD_FILES = (
 _GZIP_MAGIC = b"\x1f\x8b"
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]+(?:=[=\s]*)?")
 _MIME = re.compile(r"(?:[\w-]+:.*\n){0,8}(?:MIME-Version|Content-Type):", re.IGNORECASE)
+_ENDLESS_HEADER = re.compile(r"^content-type:(?:.|\n[ \t]){1000}", re.IGNORECASE | re.MULTILINE)
 _FIRST_CODE_LINE = re.compile(r"^[^\S\n]*([^#\s].*)", re.MULTILINE)
 _YAML_START = re.compile(r"""---|%YAML|["{\[]|- |'?[\w.-]+'? *:(?:\s|$)""")
 _HEREDOC = re.compile(r"""<<-? ?['"]?(\w+)""")
@@ -43,12 +44,16 @@ _HAND_OVER = (
 class ShellText:
     text: str = field(repr=False)
 
+    @property
+    def is_script(self) -> bool:
+        return self.text.lstrip().startswith(("#!", "#cloud-"))
+
 
 Unwrapped = dict[str, Any] | ShellText
 
 
 def unwrap(content: bytes) -> Iterator[Unwrapped]:
-    """Whatever in `content` may be a payload, best first. Raises NoPayload when that runs out."""
+    """Whatever in `content` may be a payload: several things where it has several parts."""
     return _Unwrapper().open(content)
 
 
@@ -141,8 +146,16 @@ def _holds_none(envelope: str) -> NoPayload:
     return NoPayload(error("", "no-payload", f"this {envelope} holds no payload", _HAND_OVER))
 
 
-def script_holds_none() -> NoPayload:
-    return _holds_none("script")
+def refusal_of(shell: ShellText) -> BadPayload:
+    """Why text in which no CSE variable was found is of no use."""
+    if shell.is_script:
+        return _holds_none("script")
+    if (code := _FIRST_CODE_LINE.search(shell.text)) and _mentions_payload(shell.text):
+        line = shell.text.count("\n", 0, code.start()) + 1
+        message = "starts neither JSON, YAML nor a NAME=value line"
+        hint = "Remove what stands before the payload, such as a // comment or a code fence."
+        return BadPayload(error(f"line {line}", "syntax", message, hint))
+    return not_a_payload()
 
 
 def _mentions_payload(text: str) -> bool:
@@ -151,7 +164,7 @@ def _mentions_payload(text: str) -> bool:
 
 def _decode(content: bytes) -> str:
     try:
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as problem:
         line = content.count(b"\n", 0, problem.start) + 1
         message = f"not valid {problem.encoding.upper()} text"
@@ -205,6 +218,8 @@ def _mime_parts(text: str) -> list[bytes]:
 
     limits.check_layers(text.lower().count("\ncontent-type:"))
     limits.check_values(text.count("\n--"))
+    if _ENDLESS_HEADER.search(text):  # `email` takes quadratic time over a header's parameters.
+        raise _broken("a MIME header is longer than 1000 characters")
     parts = (
         part.get_payload(decode=True) for part in email.message_from_bytes(text.encode()).walk()
     )

@@ -5,11 +5,13 @@ from typing import IO
 from aks_node_agent.payload.findings import BadPayload, error
 
 MAX_BYTES = 4 << 20
+MAX_TEXT = 64 << 10
+"""For one value that is not a file."""
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 MAX_LAYERS = 32
 MAX_FINDINGS = 200
-# More unknown names than this in one place are not slips, and guessing at each is slow.
+# More unknown names than this are not slips, and guessing at each is slow.
 MAX_GUESSES = 20
 
 

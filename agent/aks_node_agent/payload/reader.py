@@ -52,13 +52,12 @@ def _translate(document: Document) -> Translation:
 
 
 def _first_payload(candidates: Iterable[envelopes.Unwrapped]) -> Translation:
-    refusal = envelopes.not_a_payload()
+    refusal: BadPayload = envelopes.not_a_payload()
     for candidate in candidates:
         if isinstance(candidate, envelopes.ShellText):
-            if cse.recognises(candidate.text):
-                return cse.translate(candidate.text)
-            if cse.has_interpreter_line(candidate.text):
-                refusal = envelopes.script_holds_none()
+            if cse.recognises(candidate):
+                return cse.translate(candidate)
+            refusal = envelopes.refusal_of(candidate)
         elif draft.recognises(candidate):
             return draft.translate(candidate)
         elif aks_node_config.recognises(candidate):

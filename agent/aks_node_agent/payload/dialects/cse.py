@@ -12,6 +12,7 @@ from aks_node_agent.payload.dialects.cse_files import with_fields_of_files
 from aks_node_agent.payload.dialects.protojson import structure
 from aks_node_agent.payload.dialects.scalars import Unreadable
 from aks_node_agent.payload.dialects.translation import Translation
+from aks_node_agent.payload.envelopes import ShellText
 from aks_node_agent.payload.findings import (
     BadPayload,
     Finding,
@@ -46,22 +47,20 @@ NAMES = {path: name for name, (path, _) in variables.MAPPED.items()} | {
 }
 
 
-def has_interpreter_line(text: str) -> bool:
-    return text.lstrip().startswith(("#!", "#cloud-"))
-
-
-def recognises(text: str) -> bool:
+def recognises(shell: ShellText) -> bool:
+    text = shell.text
     names = set(_ASSIGNED.findall(text))
-    if has_interpreter_line(text) and _FIRST_WORDS not in text and _LAST_WORDS not in text:
+    if shell.is_script and _FIRST_WORDS not in text and _LAST_WORDS not in text:
         return bool(names & _TELLTALES)
     return _FIRST_WORDS in text or any(map(variables.is_known, names))
 
 
-def translate(text: str) -> Translation:
+def translate(shell: ShellText) -> Translation:
+    text = shell.text
     if _FIRST_WORDS in text and _LAST_WORDS not in text:
         message = f"the CSE command is cut off: it does not end by running {_LAST_WORDS}"
         raise BadPayload(error("", "syntax", message, "Copy the whole command."))
-    is_script = _LAST_WORDS in text or has_interpreter_line(text)
+    is_script = _LAST_WORDS in text or shell.is_script
     assignments, findings = parse_assignments(text, is_script=is_script)
     values = {
         variables.ALIASES.get(name, name): assignment.value

@@ -1,6 +1,7 @@
 """A tree of plain values to the typed model, by protobuf's JSON rules."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from enum import Enum
 from functools import cache, partial
@@ -41,7 +42,7 @@ def structure(tree: dict[str, Any], message: type[T]) -> tuple[T, list[Finding]]
     try:
         return _converter().structure(tree, message), []
     except cattrs.BaseValidationError as problem:
-        findings = _weed_out(problem, tree, "")
+        findings = _weed_out(problem, tree, "", itertools.count())
     return _converter().structure(tree, message), findings
 
 
@@ -107,7 +108,7 @@ def _reader_of(message: type) -> Callable[[Any, Any], Any]:
     return make_dict_structure_fn(message, _converter(), _cattrs_forbid_extra_keys=True, **choices)
 
 
-def _weed_out(problem: Exception, node: Any, path: str) -> list[Finding]:
+def _weed_out(problem: Exception, node: Any, path: str, strays: Iterator[int]) -> list[Finding]:
     """Turn cattrs' tree of errors into findings, and remove what they are about from `node`."""
     if isinstance(problem, scalars.Unreadable):
         return [replace(problem.finding, path=path)]
@@ -115,7 +116,7 @@ def _weed_out(problem: Exception, node: Any, path: str) -> list[Finding]:
         keys = [key for key in node if key in problem.extra_fields]
         for key in keys:
             del node[key]
-        return [_extra_key(path, key, problem.cl, len(keys) <= MAX_GUESSES) for key in keys]
+        return [_extra_key(path, key, problem.cl, next(strays) < MAX_GUESSES) for key in keys]
     if isinstance(problem, cattrs.ClassValidationError):
         in_fields, others = problem.group_exceptions()
         children = [(inner, note.name, _join(path, note.name)) for inner, note in in_fields]
@@ -124,11 +125,13 @@ def _weed_out(problem: Exception, node: Any, path: str) -> list[Finding]:
         children = [(inner, note.index, f"{path}[{note.index!r}]") for inner, note in in_entries]  # type: ignore[misc]
     else:
         raise problem
-    findings = [each for inner, key, at in children for each in _weed_out(inner, node[key], at)]
+    findings = [
+        each for inner, key, at in children for each in _weed_out(inner, node[key], at, strays)
+    ]
     for inner, key, _ in reversed(children):
         if isinstance(inner, scalars.Unreadable):
             del node[key]
-    return findings + [each for inner in others for each in _weed_out(inner, node, path)]
+    return findings + [each for inner in others for each in _weed_out(inner, node, path, strays)]
 
 
 def _extra_key(parent: str, key: str, message: type, guess: bool) -> Finding:

@@ -16,6 +16,7 @@ from aks_node_agent.payload.findings import (
     quoted,
     warning,
 )
+from aks_node_agent.payload.limits import MAX_BYTES, MAX_TEXT
 from aks_node_agent.payload.syntax.tree import Untyped
 
 E = TypeVar("E", bound=Enum)
@@ -48,9 +49,12 @@ def wrong_type(value: Any, expected: str, hint: str) -> Unreadable:
     return Unreadable(error("", "type", message, hint))
 
 
-def text(value: Any) -> str:
+def text(value: Any, longest: int = MAX_TEXT) -> str:
     if not isinstance(value, str):
         raise wrong_type(value, "text", "Write one value, in quotes.")
+    if len(value) > longest:
+        hint = "Check that no quote is missing."
+        raise Unreadable(error("", "limit", f"is longer than {longest} characters", hint))
     return str(value)
 
 
@@ -79,7 +83,7 @@ def integer(value: Any) -> int:
 
 def base64_text(value: Any) -> str:
     """Base64 on one line and padded. What does not decode is left for validation to judge."""
-    written = text(value)
+    written = text(value, MAX_BYTES)
     if "-----BEGIN " in written:
         return encode_base64(written.encode(errors="replace"))
     with contextlib.suppress(ValueError):

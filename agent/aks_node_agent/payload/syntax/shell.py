@@ -86,6 +86,7 @@ def _assign(words: list[_Word], into: dict[str, Assignment], is_script: bool) ->
 
 
 def _statements(text: str) -> Iterator[list[_Word]]:
+    limits.check_values(text.count("\\"))  # Matching a quoted value takes memory for each escape.
     words: list[_Word] = []
     word = None
     position = pieces = first_long_quote = 0
