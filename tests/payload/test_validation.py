@@ -133,6 +133,7 @@ def test_warnings(changes, rule):
             "gpu_config": {"mig_profile_layout": MIXED, "gpu_instance_profile": "old"},
         },
         {"vm_size": "Standard_New_v9", "gpu_config.mig_profile_layout": ["MIG4g", "MIG4g"]},
+        {**USE_FILE, f"{FILE}.tls_cert_file": "beside-the-file.crt"},
         {"outbound_command": "curl \\\n\thttps://example.com\n"},
         {f"{FILE}.server_tls_bootstrap": True, **SWAP},
     ],

@@ -16,9 +16,7 @@ class KubeletDisk(Enum):
 
 @dataclass(frozen=True)
 class KubeletX509Authentication:
-    client_ca_file: str = option(
-        "", "The CA of client certificates.", form=Form.PATH, json_name="clientCAFile"
-    )
+    client_ca_file: str = option("", "The CA of client certificates.", json_name="clientCAFile")
 
 
 @dataclass(frozen=True)
@@ -67,13 +65,13 @@ class KubeletAuthorization:
 class KubeletConfigFileConfig:
     kind: str = option("", "`KubeletConfiguration`.")
     api_version: str = option("", "`kubelet.config.k8s.io/v1beta1`.")
-    static_pod_path: str = option("", "The directory of static pods.", form=Form.PATH)
+    static_pod_path: str = option("", "The directory of static pods.")
     address: str = option("", "The address to serve on.", form=Form.ADDRESS)
     read_only_port: int = option(
         0, "The port that needs no credential; 0 for none.", between=(0, 65535)
     )
-    tls_cert_file: str = option("", "The serving certificate.", form=Form.PATH)
-    tls_private_key_file: str = option("", "Its key.", form=Form.PATH)
+    tls_cert_file: str = option("", "The serving certificate.")
+    tls_private_key_file: str = option("", "Its key.")
     tls_cipher_suites: tuple[str, ...] = option((), "The cipher suites to offer.")
     rotate_certificates: bool = option(False, "Renew the client certificate.")
     server_tls_bootstrap: bool = option(
@@ -119,7 +117,7 @@ class KubeletConfigFileConfig:
     topology_manager_policy: str = option("", "The topology manager's policy.")
     max_pods: int | None = option(None, "The most pods on the node.", between=NOT_NEGATIVE)
     pod_pids_limit: int | None = option(None, "The most processes in a pod; -1 for no limit.")
-    resolv_conf: str = option("", "The resolver file that pods' is made from.", form=Form.PATH)
+    resolv_conf: str = option("", "The resolver file that pods' is made from.")
     cpu_cfs_quota: bool | None = option(None, "Enforce CPU limits.", json_name="cpuCFSQuota")
     cpu_cfs_quota_period: str = option(
         "", "The period of that enforcement.", form=Form.DURATION, json_name="cpuCFSQuotaPeriod"
