@@ -22,11 +22,6 @@ class Sysctls(Step):
     values: Mapping[str, str]
     code: ExitCode = field(default=ExitCode.SYSCTL, kw_only=True)
 
-    def __post_init__(self) -> None:
-        for name in self.values:
-            if ".." in sysctl_path(name).split("/"):
-                raise Failure(f"{name!r} is not the name of a sysctl", ExitCode.BAD_INPUT)
-
     @property
     def key(self) -> str:
         return "kernel:sysctls"

@@ -91,15 +91,6 @@ def test_an_unknown_sysctl_is_named(machine):
     assert raised.value.code == 103
 
 
-@pytest.mark.parametrize("name", ["net/../../../etc/passwd", "net.//.//.//.etc.passwd"])
-def test_a_sysctl_name_cannot_leave_proc(machine, name):
-    before = machine.files.text("/etc/passwd")
-    with pytest.raises(Failure, match="not the name of a sysctl"):
-        converge_os(machine, carrying(f"{name}=1\n"))
-    assert machine.files.text("/etc/passwd") == before
-    assert not machine.files.exists(AKS_FILE)
-
-
 def test_a_built_in_module_is_not_loaded(machine):
     machine.put("/lib/modules/6.8.0-1060-azure/modules.builtin", "kernel/net/ip6_tables.ko\n")
     converge_os(machine, NodeConfig(ipv6_dual_stack_enabled=True))

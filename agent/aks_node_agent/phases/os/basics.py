@@ -15,6 +15,7 @@ from aks_node_agent.steps.action import Action, Check
 from aks_node_agent.steps.file import File
 
 VHD_MARKER = "/opt/azure/vhd-install.complete"
+_SWITCH = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CLOUD_INIT_NAMING = Retry(seconds=120, longest_pause=0.5)
 
 
@@ -79,13 +80,6 @@ def _never_expires(user: str) -> Action:
 
 def feature_switches(config: NodeConfig) -> Iterator[Item]:
     """The image parses this file and never sources it. Custom data writes the same bytes."""
-    lines = []
-    for name, value in sorted(config.enabled_features.items()):
-        if re.fullmatch(r"[A-Za-z_]\w*=[^\r\n]*", f"{name}={value}", re.ASCII) and "=" not in name:
-            lines.append(f"{name}={value}\n")
-        else:
-            yield Warn(
-                f"enabled_features[{name!r}] is left out: it does not make a NAME=value line"
-            )
-    if lines:
+    switches = sorted(config.enabled_features.items())
+    if lines := [f"{name}={value}\n" for name, value in switches if _SWITCH.fullmatch(name)]:
         yield File(f"{AKS_DIRECTORY}/enabled_features.sh", "".join(lines), 0o600)

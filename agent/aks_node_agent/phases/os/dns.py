@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model import CustomSearchDomainConfig, NodeConfig
-from aks_node_agent.engine.outline import Item, Warn
+from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.retry import LOCAL, NETWORK, STARTUP
 from aks_node_agent.engine.step import OnFailure
 from aks_node_agent.host.commands import ProgramMissing
@@ -44,7 +44,7 @@ def dhcp_domains(config: NodeConfig, facts: Facts) -> Iterator[Item]:
 
 def search_domain(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     realm = config.custom_search_domain_config
-    if realm.domain_name:
+    if wanted := realm.domain_name and realm.realm_user and realm.realm_password:
         yield File(_SEARCH_DOMAIN, unit_text({"Resolve": {"Domains": realm.domain_name}}))
     yield Action(
         "search-domain",
@@ -54,13 +54,10 @@ def search_domain(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         code=_CODE,
         retry=LOCAL,
     )
-    if realm.domain_name:
+    if wanted:
         yield Check("search domain", lambda host: _searches(host, realm), code=_CODE, retry=STARTUP)
-    stated = (realm.domain_name, realm.realm_user, realm.realm_password)
-    if all(stated) and not config.pre_provision_only:
+    if wanted and not config.pre_provision_only:
         yield from _realm(realm, facts)
-    elif any(stated) and not all(stated):
-        yield Warn("no realm is joined: that needs domain_name, realm_user and realm_password")
 
 
 def _searches(host: Host, realm: CustomSearchDomainConfig) -> None:

@@ -63,7 +63,10 @@ def _apply_udev_rules(host: Host) -> None:
 def _secondary_nics(count: int, facts: Facts) -> Iterator[Item]:
     if not count:
         return
-    found = facts.instance.nics[1:] if facts.instance else ()
+    if not facts.instance:
+        yield Warn("standard_secondary_nic_count has no effect without IMDS, which lists the NICs")
+        return
+    found = facts.instance.nics[1:]
     if len(found) < count:
         yield Warn(f"standard_secondary_nic_count is {count}, but IMDS lists {len(found)}")
     describe = _for_netplan if facts.exists(_NETPLAN) else _for_networkd

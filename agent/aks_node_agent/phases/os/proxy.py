@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.config.proxy import proxy_variables
-from aks_node_agent.engine.outline import Item, Warn
+from aks_node_agent.engine.outline import Item
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.phases.os.shared import conf_file
 from aks_node_agent.steps.file import File
@@ -20,8 +20,6 @@ PROXY_KEYS = (f"file:{_FOR_UNITS}",)
 
 def proxy(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     if not (variables := proxy_variables(config)):
-        if config.http_proxy_config.no_proxy_entries:
-            yield Warn("no_proxy_entries has no effect, because no proxy is set")
         return
     # PAM, systemd and shells all read single quotes alike.
     lines = (f"{name}={shlex.quote(value)}" for name, value in variables.items())

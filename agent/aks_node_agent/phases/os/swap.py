@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model import NodeConfig
-from aks_node_agent.engine.outline import Item, Warn
+from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.step import Change
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
@@ -20,8 +20,6 @@ _KIB_PER_UNIT = 1000
 def swap(config: NodeConfig) -> Iterator[Item]:
     linux = config.custom_linux_os_config
     if not (linux.enable_swap_config and linux.swap_file_size):
-        if linux.enable_swap_config or linux.swap_file_size:
-            yield Warn("no swap file is made: that needs enable_swap_config and swap_file_size")
         return
     yield (maker := script("aks-swapfile.sh"))
     size = str(linux.swap_file_size * _KIB_PER_UNIT)

@@ -49,12 +49,9 @@ def platform_roots(config: NodeConfig, facts: Facts) -> Iterator[Item]:
 def trust_store(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     distro = facts.distro
     wanted: dict[str, Base64] = {}
-    if proxy_ca := config.http_proxy_config.proxy_trusted_ca:
-        if proxy_variables(config):
-            wanted["proxy_trusted_ca"] = proxy_ca
-            yield File(f"{distro.trust_anchors}/proxyCA.crt", proxy_ca.decoded(), code=_CODE)
-        else:
-            yield Warn("proxy_trusted_ca is not trusted, because no proxy is set")
+    if (proxy_ca := config.http_proxy_config.proxy_trusted_ca) and proxy_variables(config):
+        wanted["proxy_trusted_ca"] = proxy_ca
+        yield File(f"{distro.trust_anchors}/proxyCA.crt", proxy_ca.decoded(), code=_CODE)
     for index, certificate in enumerate(config.custom_ca_certs):
         wanted[f"custom_ca_certs[{index}]"] = certificate
         # The zeros stand for a time. AKS rotates these files later, under newer times.
