@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 from signal import SIGTERM
 
 CHECKOUT = Path(__file__).parents[2]
+_PORTS = cycle(range(21000, 22000))
 
 
 class RigError(Exception):
@@ -79,8 +81,15 @@ def wait_until(condition, what, timeout=300, interval=0.5):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port for a child to listen on.
+
+    Never the same twice in a row, and below the range from which the kernel gives ports to other
+    programs, so that none takes it before the child does.
+    """
+    while True:
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def say(text):
