@@ -21,8 +21,9 @@ def command(host: Host, timeout: float | None, as_json: bool) -> int:
     host = host.within(math.inf if timeout is None else timeout)
     while not ((status := read_status(host)) and (status.state in SETTLED or status.exit_code)):
         if host.time_left <= 0:
+            where = f"is at: {status.headline}" if status else "has not started"
             raise Failure(
-                f"timed out; the agent {f'is at: {status.headline}' if status else 'has not started'}",
+                f"timed out; the agent {where}",
                 ExitCode.TIMEOUT,
                 hint="See `systemctl status aks-node-agent`.",
             )

@@ -25,11 +25,15 @@ def fold(status: Status, event: events.Event, now: float) -> Status:
             status.warnings.append(text)
         case events.GpusSeen(gpus):
             status.gpus = gpus
-        case events.StateReached(state, exit_code, error, hint, transient):
-            if state == "ready" and status.error in status.warnings:
-                status.warnings.remove(status.error)
-            status.state, status.exit_code, status.error = state, exit_code, error
-            status.hint, status.will_retry, status.activity = hint, transient, ""
-            if phase:
-                phase.state, phase.detail = "failed", error
+        case events.StateReached():
+            _reach(status, event)
     return status
+
+
+def _reach(status: Status, event: events.StateReached) -> None:
+    if event.state == "ready" and status.error in status.warnings:
+        status.warnings.remove(status.error)
+    status.state, status.exit_code, status.error = event.state, event.exit_code, event.error
+    status.hint, status.will_retry, status.activity = event.hint, event.transient, ""
+    if interrupted := status.running_phase:
+        interrupted.state, interrupted.detail = "failed", event.error

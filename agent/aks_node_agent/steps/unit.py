@@ -6,7 +6,7 @@ from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine.retry import LOCAL, Retry
 from aks_node_agent.engine.step import Change, Claim, Step
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import Systemd, UnitState
 from aks_node_agent.steps.action import Action
 
 RELOAD_UNITS = Action(
@@ -80,6 +80,9 @@ class Unit(_UnitStep):
             return None
         return Change(f"{' and '.join(verbs)} {self.name}", lambda: self._do(systemd, verbs))
 
+    def _is_coming(self, systemd: Systemd, state: UnitState) -> bool:
+        return not state.stopped or systemd.has_job(self.name)
+
     def _do(self, systemd: Systemd, verbs: list[str]) -> None:
         before = systemd.state(self.name)
         if not before.exists:
@@ -94,7 +97,10 @@ class Unit(_UnitStep):
                     systemd.reload_units()
             else:
                 systemd.job(verb, self.name, wait=self.wait, timeout=self.timeout)
-        if self.start and self.wait and not systemd.state(self.name).running:
+        if not self.start:
+            return
+        after = systemd.state(self.name)
+        if not after.running and (self.wait or not self._is_coming(systemd, after)):
             said = systemd.last_words(self.name) or "it said nothing"
             raise Failure(
                 f"{self.name} does not stay up: {said}",

@@ -1,0 +1,50 @@
+"""Runs the real daemon on a FakeMachine: python -m tests.daemon.fake_node ROOT CERTIFICATES.
+
+containerd's start blocks while ROOT/hold exists, and fails while ROOT/break does.
+"""
+
+import json
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from aks_node_agent.cli import invoke
+from aks_node_agent.host.clock import Clock
+from tests.support.guard import GUARD
+from tests.support.internet import Internet
+from tests.support.joinable import Joinable
+from tests.support.machine import FakeMachine
+
+
+class HurriedClock(Clock):
+    def now(self):
+        return time.monotonic() * 10
+
+    def sleep(self, seconds):
+        time.sleep(seconds / 10)
+
+
+def main(root, certificates):
+    machine, internet = FakeMachine(root), Internet(certificates)
+    socket.getaddrinfo = internet.getaddrinfo
+    (root / "payload.json").write_text(json.dumps(Joinable(machine, internet).payload()))
+    systemctl = machine.programs["systemctl"]
+
+    def hindered(machine, command):
+        if command.argv[1] == "start" and command.argv[-1] == "containerd.service":
+            while (root / "hold").exists():
+                time.sleep(0.02)
+            machine.units["containerd.service"].fails_with = "broken" * (root / "break").exists()
+        return systemctl(machine, command)
+
+    machine.programs["systemctl"] = hindered
+    tempfile.tempdir = str(root.parent)
+    GUARD.writable, GUARD.active = [root.parent, Path("/dev/null")], True
+    return invoke(["daemon"], replace(machine.host, clock=HurriedClock()))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(Path, sys.argv[1:])))

@@ -1,0 +1,97 @@
+"""The whole agent on a FakeMachine, driven as an operator and the daemon drive it."""
+
+import json
+import uuid
+from dataclasses import dataclass
+
+import pytest
+
+from aks_node_agent.cli import invoke
+from aks_node_agent.engine.events import StateReached
+from aks_node_agent.report import verdict
+from aks_node_agent.report.status import read_status
+from aks_node_agent.run.provisioning import exclusively
+from aks_node_agent.run.resume import resume
+
+CONFIG_FILE = "/opt/azure/containers/aks-node-controller-config.json"
+VM_ID_FILE = "/sys/class/dmi/id/product_uuid"
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Agent:
+    def __init__(self, joinable, capsys):
+        self.joinable, self.machine, self.api = joinable, joinable.machine, joinable.api
+        self.files = self.machine.files
+        self._capsys = capsys
+        self.machine.put(VM_ID_FILE, "first-vm\n")
+
+    def run(self, *arguments):
+        self._capsys.readouterr()
+        code = invoke([*map(str, arguments)], self.machine.host)
+        return Ran(code, *self._capsys.readouterr())
+
+    def payload_file(self, changes=()):
+        path = self.files.root.parent / "payload.json"
+        path.write_text(json.dumps(self.joinable.payload(changes)))
+        return path
+
+    def apply(self, changes=(), *options):
+        return self.run("apply", self.payload_file(changes), *options)
+
+    def deliver(self, changes=()):
+        """Put a payload where the daemon finds it."""
+        self.machine.put(CONFIG_FILE, json.dumps(self.joinable.payload(changes)))
+
+    def start(self):
+        """What the daemon does when it starts. Returns the status."""
+        with exclusively(self.machine.host) as reporter:
+            reporter.emit(StateReached("provisioning"))
+            resume(reporter)
+        return self.status
+
+    def retry(self):
+        with exclusively(self.machine.host) as reporter:
+            resume(reporter)
+        return self.status
+
+    def reboot(self):
+        self.machine.put("/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+        for path in self.files.glob("/run/aks-node-agent*") + self.files.glob("/run/aks-*/*"):
+            if not self.files.path(path).is_dir():
+                self.files.remove(path)
+        if self.machine.units["kubelet.service"].enablement == "enabled":
+            self.joinable.register()
+
+    @property
+    def status(self):
+        return read_status(self.machine.host)
+
+    @property
+    def verdict(self):
+        return json.loads(self.files.text(verdict.RESULT))
+
+    @property
+    def condition(self):
+        (node,) = self.api.nodes.values()
+        (condition,) = node["status"]["conditions"]
+        return condition
+
+    def tree(self, *, but=("/run/",)):
+        """Every file, with what would show a rewrite of the same bytes too."""
+        paths = (path for path in self.files.glob("/**/*") if not path.startswith(but))
+        return {path: self.files.stamp(path) for path in paths if self.files.path(path).is_file()}
+
+
+@pytest.fixture
+def agent(joinable, capsys):
+    return Agent(joinable, capsys)
