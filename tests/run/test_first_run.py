@@ -8,7 +8,16 @@ from aks_node_agent.report.verdict import BASE_COMPLETE, COMPLETE, RESULT
 from tests.support.agent import CONFIG_FILE, VM_ID_FILE
 from tests.support.joinable import TOKEN
 
-PHASES = ["os", "containerd", "kubelet", "gpu-driver", "fabric-manager", "mig", "gpu-services", "join"]
+PHASES = [
+    "os",
+    "containerd",
+    "kubelet",
+    "gpu-driver",
+    "fabric-manager",
+    "mig",
+    "gpu-services",
+    "join",
+]
 OUR_OWN = ("/run/", "/var/lib/aks-node-agent/", "/var/log/azure/", COMPLETE)
 
 

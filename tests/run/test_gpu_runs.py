@@ -57,7 +57,7 @@ def test_a_failed_rebuild_degrades_the_node_and_tells_the_cluster(h100, nvml):
     assert (status.state, status.exit_code, h100.verdict["ExitCode"]) == ("degraded", 182, "0")
     assert (h100.condition["status"], len(h100.api.events)) == ("True", 1)
     assert status.error in h100.condition["message"]
-    nvml.clear_faults()
+    nvml.heal()
     assert h100.run("apply").code == 0
     assert (h100.status.state, h100.condition["status"]) == ("ready", "False")
 

@@ -36,7 +36,8 @@ def audit(reporter: Reporter, assignment: Assignment, *, patient: bool) -> None:
         gpu_fault = _gpu_fault(reporter, assignment)
         absence = _absence(host_for(host, assignment.config), _REGISTRATION if patient else ONCE)
         outcome = gpu_fault or absence or outcome
-    if (outcome.state, outcome.error) != (status.state, status.error):
+    still_absent = outcome.transient and status.will_retry
+    if not still_absent and (outcome.state, outcome.error) != (status.state, status.error):
         reporter.emit(outcome)
         tell_cluster(host_for(host, assignment.config), reporter.status)
 

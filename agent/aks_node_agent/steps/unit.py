@@ -72,9 +72,7 @@ class Unit(_UnitStep):
             state = systemd.state(self.name)
             if owed and not state.stopped:
                 verbs.append(self.on_change)
-            elif not state.running and (
-                self.wait or (state.stopped and not systemd.has_job(self.name))
-            ):
+            elif not state.running and (self.wait or not self._is_coming(systemd, state)):
                 verbs.append("start")
         if not verbs:
             return None

@@ -43,7 +43,7 @@ def systemctl(machine, command):
     if verb == "daemon-reload":
         machine.loaded_unit_files = _unit_files(machine)
         return None
-    if verb == "reboot":
+    if verb == "reboot" or len(names) != 1:  # the others ask for the boot's timestamps
         return None
     (name,) = names
     unit = machine.units[name]
