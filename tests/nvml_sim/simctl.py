@@ -172,6 +172,12 @@ class Simulator:
                 state.last_serial += 1
                 gi.cis[at] = Ci(state.last_serial, 7 if wide else min(slices - 1, 4), slices)
 
+    def empty(self):
+        """Destroy every instance, as another tool would."""
+        with self._state() as state:
+            for card in state.gpus:
+                card.gis = (Gi * 8)()
+
     def busy(self, pid, *, gpu=0, start=None):
         """Run a CUDA process on the instance that starts at a slot, or on the whole GPU."""
         with self._state() as state:
@@ -337,7 +343,7 @@ def _parser():
     calls("--reads", action="store_true", help="list the other calls too")
     calls("--clear", action="store_true", help="and forget them")
     command("fabric")("state", choices=FABRIC)
-    for name in ("idle", "heal", "reboot", "show"):
+    for name in ("empty", "idle", "heal", "reboot", "show"):
         command(name)
     return parser
 

@@ -1,8 +1,10 @@
 """`mig`: partitions by itself, with nothing but NVML."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +13,9 @@ import click
 from aks_node_agent.cli.output import json_option, show, show_json, show_progress, show_warning
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.text import printable
+from aks_node_agent.engine.store import record_path
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.nvml.model import Gpu
+from aks_node_agent.host.nvml.model import Gpu, NvmlError
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.catalogue import CARDS
 from aks_node_agent.mig.drawing import draw_gpus, draw_plan
@@ -65,7 +68,11 @@ def plan(host: Host, /, model: str | None, as_json: bool, **given: str | None) -
     """Draw what a layout would change, and change nothing."""
     if (layout := _chosen_layout(**given)) is None:
         return _nothing_asked(as_json)
-    planned = plan_for_card(CARDS[model], layout) if model else partitioner.plan(host, layout)
+    try:
+        planned = plan_for_card(CARDS[model], layout) if model else partitioner.plan(host, layout)
+    except NvmlError as error:
+        error.hint += " To plan without a GPU, give --gpu MODEL."
+        raise
     if not as_json:
         return _show_drawing(draw_plan(planned))
     gpus = [each.as_json() for each in planned.gpus]
@@ -119,13 +126,28 @@ def _partition(host: Host, layout: Layout, force: bool, as_json: bool) -> None:
             ExitCode.NEEDS_FORCE,
             hint="Use `aks-node-agent apply --mig-layout LAYOUT` for a lasting change, or --force.",
         )
-    outcome = partitioner.apply(replace(host, progress=show_progress, warn=show_warning), layout)
+    with _interruptible():
+        watched = replace(host, progress=show_progress, warn=show_warning)
+        outcome = partitioner.apply(watched, layout)
     if as_json:
         show_json({"changes": outcome.plan.changes, "gpus": [*map(_in_full, outcome.gpus)]})
         return
     if not outcome.plan.changes:
         show_progress("nothing to change")
     _show_drawing(draw_gpus(outcome.gpus))
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGTERM unwinds as Ctrl-C does, so that the services that were stopped start again."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        show_warning("interrupted, perhaps half way; run the command again to finish")
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _chosen_layout(layout: str | None, profile: str | None, payload: str | None) -> Layout | None:
@@ -152,7 +174,9 @@ def _layout_in_payload(file: str) -> Layout | None:
 
 
 def _accepted_layout(host: Host) -> Layout | None:
-    from aks_node_agent.run.accepted import accepted_config
+    if not host.files.exists(record_path(host, "accepted")):
+        return None
+    from aks_node_agent.run.accepted import accepted_config  # the payload's model is slow to load
 
     config = accepted_config(host)
     if config is None or config.gpu_config.enable_nvidia is False:

@@ -106,8 +106,8 @@ def apply(
         g for g in outcome.gpus if g.index in changed and g.mig_enabled != g.mig_pending
     ]:
         raise RebootRequired(
-            f"MIG goes {'on' if layout.names else 'off'} on"
-            f" {name_gpus([gpu.index for gpu in waiting])} only after a reboot",
+            f"a reboot is needed to turn MIG {'on' if layout.names else 'off'}"
+            f" for {name_gpus([gpu.index for gpu in waiting])}",
             tuple(gpu.uuid for gpu in waiting),
             hint="Reboot, then run the same command again.",
         )

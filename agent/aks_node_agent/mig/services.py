@@ -6,6 +6,7 @@ that was killed.
 
 import contextlib
 import math
+import os
 from dataclasses import replace
 
 from aks_node_agent.config.failure import Failure
@@ -35,12 +36,13 @@ class Pause:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._units: list[str] | None = None
+        self._units: list[str] = []
+        self._signature = os.urandom(8).hex()
 
     def take_over(self) -> None:
-        """Take on what a killed partitioner still owes. Call this with the MIG lock held."""
+        """Take on what another partitioner still owes. Call this with the MIG lock held."""
         if follow_up_owed(self._host):
-            self._units = self._host.files.text(_owed_file(self._host)).split()
+            self._owe(self._host.files.text(_owed_file(self._host)).split())
 
     def begin(self) -> bool:
         """Returns whether any service had to stop."""
@@ -51,9 +53,7 @@ class Pause:
         # The device plugin gives up on a GPU with no instances, which this change may cure.
         failed = [unit for unit, state in states.items() if state.active == "failed"]
         failed = [unit for unit in failed if systemd.enablement(unit) == "enabled"]
-        owed = {*running, *failed, *(self._units or ())}
-        self._units = [unit for unit in MANAGED_UNITS if unit in owed]
-        self._host.files.write(_owed_file(self._host), "\n".join(self._units))
+        self._owe([*running, *failed, *self._units])
         for unit in failed:
             systemd.reset_failed(unit)
         for unit in reversed(running):
@@ -63,7 +63,7 @@ class Pause:
 
     def end(self, *, wait: bool) -> None:
         """Call this without the MIG lock, which a unit that starts may be waiting for."""
-        if self._units is None:
+        if not self._is_ours():
             return
         # Not bound by the deadline: a change that ran out of time must not leave services stopped.
         host = replace(self._host, deadline=math.inf)
@@ -72,12 +72,23 @@ class Pause:
         except Failure as failure:
             host.warn(f"the CDI specification may be out of date: {failure}")
         for unit in self._units:
+            if not self._is_ours():
+                return
             host.progress(f"starting {unit}")
             try:
                 Systemd(host).job("restart", unit, wait=wait)
             except Failure as failure:
                 host.warn(failure.cause)
-        host.files.remove(_owed_file(host))
+        if self._is_ours():
+            host.files.remove(_owed_file(host))
+
+    def _owe(self, units: list[str]) -> None:
+        self._units = [unit for unit in MANAGED_UNITS if unit in units]
+        self._host.files.write(_owed_file(self._host), "\n".join([self._signature, *self._units]))
+
+    def _is_ours(self) -> bool:
+        """The next partitioner may have the lock by now, and wants the services to stay stopped."""
+        return self._host.files.text(_owed_file(self._host)).startswith(self._signature)
 
 
 def _owed_file(host: Host) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_uint
+from functools import partial
 from typing import Any, TypeVar
 
 import pynvml
@@ -22,6 +23,10 @@ _ABSENT = (Status.NOT_SUPPORTED, Status.FUNCTION_NOT_FOUND, Status.ARGUMENT_VERS
 _ARRAY_LENGTH = 64
 _A30 = 0x20B7
 
+Capacity = tuple[int, int]
+"""Slices, then SMs: of two one-slice compute profiles on Hopper, only one may fill the instance."""
+_known_compute_profiles: dict[tuple[int, int], dict[int, Capacity]] = {}
+
 
 def identify() -> tuple[str, int]:
     return pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount()
@@ -35,7 +40,7 @@ def read(index: int) -> Gpu:
     enabled, pending = modes or (False, False)
     profiles = tuple(_profiles(device, pci_id)) if modes else ()
     processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, device) or []
-    instances = list(_instances(device, profiles, processes)) if enabled else []
+    instances = list(_instances(index, device, profiles, processes)) if enabled else []
     placed = {pid for instance in instances for pid in instance.pids}
     architecture = _optional(pynvml.nvmlDeviceGetArchitecture, device)
     return Gpu(
@@ -71,7 +76,8 @@ def create_gpu_instance(index: int, profile_id: int, start: int, size: int) -> i
 def create_compute_instance(index: int, instance_id: int, profile_id: int | None) -> None:
     instance = _instance(index, instance_id)
     if profile_id is None:
-        profile_id = max(_compute_profiles(instance), key=_capacity).id
+        kinds = _compute_profiles(index, instance)
+        profile_id = max(kinds, key=lambda kind: kinds[kind])
     pynvml.nvmlGpuInstanceCreateComputeInstance(instance, profile_id)
 
 
@@ -91,7 +97,8 @@ def _instance(index: int, instance_id: int) -> Any:
 
 
 def _profiles(device: Any, pci_id: int) -> Iterator[Profile]:
-    for index, info in _walk(lambda i: pynvml.nvmlDeviceGetGpuInstanceProfileInfo(device, i)):
+    describe = partial(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, device)
+    for index, info in _walk(describe, pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
         placements = _optional(
             _listed,
             pynvml.nvmlDeviceGetGpuInstancePossiblePlacements,
@@ -99,6 +106,8 @@ def _profiles(device: Any, pci_id: int) -> Iterator[Profile]:
             device,
             info.id,
         )
+        # NVML is reported to miscount on the A30, where only the placements limit plain profiles.
+        miscounted = pci_id == _A30 and "+" not in info.name
         if placements:
             yield Profile(
                 name=info.name.removeprefix("MIG "),
@@ -107,13 +116,12 @@ def _profiles(device: Any, pci_id: int) -> Iterator[Profile]:
                 slices=info.sliceCount,
                 size=placements[0].size,
                 starts=tuple(sorted(placement.start for placement in placements)),
-                # NVML is reported to miscount on the A30, where the placements say as much.
-                limit=len(placements) if pci_id == _A30 else info.instanceCount,
+                limit=len(placements) if miscounted else info.instanceCount,
             )
 
 
 def _instances(
-    device: Any, profiles: tuple[Profile, ...], processes: list[Any]
+    index: int, device: Any, profiles: tuple[Profile, ...], processes: list[Any]
 ) -> Iterator[Instance]:
     uuids = _mig_uuids(device)
     for profile in profiles:
@@ -121,7 +129,7 @@ def _instances(
             pynvml.nvmlDeviceGetGpuInstances, pynvml.c_nvmlGpuInstance_t, device, profile.id
         ):
             info = pynvml.nvmlGpuInstanceGetInfo(instance)
-            kinds = {kind.id: _capacity(kind) for kind in _compute_profiles(instance)}
+            kinds = _compute_profiles(index, instance)
             computes = tuple(
                 ComputeInstance(compute_id, kind, uuids.get((info.id, compute_id), ""))
                 for kind in kinds
@@ -137,17 +145,20 @@ def _instances(
             )
 
 
-def _compute_profiles(instance: Any) -> list[Any]:
-    describe = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
-    shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
-    if found := [info for _, info in _walk(lambda index: describe(instance, index, shared))]:
-        return found
-    raise pynvml.NVMLError(Status.NOT_SUPPORTED)
-
-
-def _capacity(compute_profile: Any) -> tuple[int, int]:
-    # Hopper's 1g with double memory has two one-slice profiles, and only one has all its SMs.
-    return compute_profile.sliceCount, compute_profile.multiprocessorCount
+def _compute_profiles(index: int, instance: Any) -> dict[int, Capacity]:
+    """By id. They depend only on the GPU instance's profile, and take ten calls to list."""
+    key = index, pynvml.nvmlGpuInstanceGetInfo(instance).profileId
+    if key not in _known_compute_profiles:
+        describe = partial(
+            pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo,
+            instance,
+            engProfile=pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED,
+        )
+        found = [info for _, info in _walk(describe, pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)]
+        if not found:
+            raise pynvml.NVMLError(Status.NOT_SUPPORTED)
+        _known_compute_profiles[key] = {i.id: (i.sliceCount, i.multiprocessorCount) for i in found}
+    return _known_compute_profiles[key]
 
 
 def _compute_ids(instance: Any, profile_id: int) -> list[int]:
@@ -184,15 +195,16 @@ def _fabric(device: Any) -> Fabric:
     return states.get(info.state, "unsupported")
 
 
-def _walk(describe: Callable[[int], Any]) -> Iterator[tuple[int, Any]]:
-    """Every profile that the driver has, including those newer than the binding."""
+def _walk(describe: Callable[[int], Any], known: int) -> Iterator[tuple[int, Any]]:
+    """Every profile that the driver has, including any beyond the `known` ones of the binding."""
     for index in range(_ARRAY_LENGTH):
         try:
             yield index, describe(index)
         except pynvml.NVMLError_NotSupported:
             continue
         except pynvml.NVMLError_InvalidArgument:
-            return
+            if index >= known:
+                return
 
 
 def _listed(function: Callable[..., object], item_type: Any, *arguments: object) -> list[Any]:
