@@ -81,6 +81,19 @@ def test_a_reboot_that_does_not_help_is_not_repeated(a100):
     assert a100.condition["status"] == "True"
 
 
+def test_other_cards_after_a_deallocation_get_one_reboot_of_their_own(a100, nvml):
+    a100.start()
+    nvml.reboot()
+    a100.reboot()
+    a100.start()
+    nvml.init("a100-80gb", 2)
+    a100.machine.units["kubelet.service"].active = "inactive"
+    for _boot in range(2):
+        a100.reboot()
+        assert a100.run("rebuild-partitions").code == 194
+    assert len(a100.machine.ran("systemctl", "reboot")) == 1
+
+
 def test_a_refused_token_is_found_before_the_reboot(a100):
     a100.api.tokens.clear()
     assert a100.start().state == "failed"

@@ -47,6 +47,17 @@ def reboot(host: Host) -> None:
     host.run("systemctl", "reboot")
 
 
+def reboot_before_kubelet(host: Host, needed: RebootRequired) -> Failure:
+    """On a later boot, where no extension is waiting. Returns what to report until it happens."""
+    if host.settings.reboot == "never":
+        return needed
+    if refusal := objection(host, needed):
+        return refusal
+    record(host, needed)
+    host.run("systemctl", "reboot")
+    return needed
+
+
 def _platform_at_work(host: Host) -> str:
     files = host.files
     if files.exists("/run/cloud-init/status.json") and not files.exists(

@@ -5,11 +5,11 @@ This never takes the run lock: a run may be waiting for a unit that is ordered a
 
 import json
 
-from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.failure import ExitCode, Failure, RebootRequired
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.phases import mig
-from aks_node_agent.run import accepted
+from aks_node_agent.run import accepted, reboot
 
 
 def rebuild(host: Host, *, only_empty: bool) -> None:
@@ -21,9 +21,12 @@ def rebuild(host: Host, *, only_empty: bool) -> None:
         facts = Facts(host, assignment.instance)
         mig.rebuild(host, assignment.config, facts, only_empty=only_empty)
     except Failure as failure:
+        if isinstance(failure, RebootRequired) and not only_empty:
+            # A deallocated VM can come back on other A100s, with MIG off.
+            failure = reboot.reboot_before_kubelet(host, failure)
         record = {"cause": failure.cause, "code": failure.exit_code, "hint": failure.hint}
         host.files.write(_failure_path(host), json.dumps(record))
-        raise
+        raise failure from None
 
 
 def rebuild_failure(host: Host) -> Failure | None:

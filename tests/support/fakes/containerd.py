@@ -41,7 +41,7 @@ def kubernetes_tool(machine, command):
 def ctr(machine, command):
     if machine.units["containerd.service"].active != "active":
         return Result(1, "", 'ctr: failed to dial "/run/containerd/containerd.sock"')
-    match [word for word in command.argv[1:] if not word.startswith("-")]:
+    match [word for word in command.argv[1:] if not word.startswith("-") and word != "k8s.io"]:
         case ["plugins", "list"]:
             row = f"io.containerd.grpc.v1    cri    linux/amd64    {machine.cri_status}"
             return Result(0, f"TYPE ID PLATFORMS STATUS\n{row}\n")
