@@ -108,6 +108,7 @@ def test_a_slow_registration_degrades_the_node_until_it_happens(agent):
     kubelet.on_start = lambda: (joinable.issue_certificate(), joinable.finish_starting())
     assert agent.apply().code == 0
     assert (agent.status.state, agent.verdict["ExitCode"]) == ("degraded", "0")
+    assert agent.status.will_retry
     assert agent.retry().state == "degraded"
     joinable.register()
     assert (agent.retry().state, agent.status.warnings) == ("ready", [])

@@ -61,9 +61,8 @@ class Enforcement:
         if gpu_fault:
             return replace(StateReached.because("degraded", gpu_fault), transient=False)
         if self._engine.degradations:
-            return replace(
-                StateReached.because("degraded", self._engine.degradations[0]), exit_code=0
-            )
+            lag = self._engine.degradations[0]
+            return StateReached("degraded", 0, lag.cause, lag.hint, transient=True)
         return StateReached("ready")
 
     def _converge(self, phase: Phase) -> None:
