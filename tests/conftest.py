@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,14 @@ from hypothesis import HealthCheck, settings
 pytest_plugins = [
     f"tests.support.{path.stem}" for path in sorted(Path(__file__).parent.glob("support/*.py"))
 ]
+
+# The agent syncs every write, which on a disk takes most of a test's time.
+MEMORY = Path("/dev/shm")
+if MEMORY.is_dir() and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(MEMORY))
+
+# Else each child process would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile(
     "seeded",

@@ -1,7 +1,7 @@
 """The node's status, and the file under /run that holds it for anyone to read."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from aks_node_agent.engine.events import NodeState, PhaseState
@@ -46,7 +46,7 @@ class Status:
         return ": ".join(filter(None, parts))
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**vars(self), "phases": [vars(phase) for phase in self.phases]}
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Status":
