@@ -6,16 +6,20 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from aks_node_agent.config.failure import Failure
 from aks_node_agent.config.proxy import proxy_variables
 from aks_node_agent.config.secret import encode_base64
 from aks_node_agent.engine.converge import Engine
+from aks_node_agent.engine.events import Warned
 from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.files import as_bytes
 from aks_node_agent.host.imds import InstanceMetadata, Nic
 from aks_node_agent.payload.document import Document
 from aks_node_agent.payload.reader import read
 from aks_node_agent.phases import containerd, join, kubelet
 from aks_node_agent.phases.phase import Phase
 from aks_node_agent.steps.claims import undo
+from aks_node_agent.steps.file import File
 from tests.rig.payloads import merged
 from tests.support.fakes.containerd import KUBERNETES_VERSION
 from tests.support.internet import API_SERVER_NAME
@@ -117,9 +121,30 @@ class Joinable:
         engine.settle()
         return [event.change for event in machine.events if getattr(event, "change", "")]
 
+    def outline(self, phase, changes=(), **carried):
+        facts = Facts(self.machine.host, self.instance)
+        return Phase(phase, _NODE_PHASES[phase]).outline(self.config(changes, **carried), facts)
+
+    def files(self, phase, changes=(), **carried):
+        """The text of each file that the phase wants, with nothing written."""
+        steps = self.outline(phase, changes, **carried).steps
+        return {it.path: as_bytes(it.content).decode() for it in steps if isinstance(it, File)}
+
+    def failure(self, *arguments, **options):
+        """That of a `converge` which has to fail."""
+        with pytest.raises(Failure) as raised:
+            self.converge(*arguments, **options)
+        return raised.value
+
     @property
     def warnings(self):
-        return [event.text for event in self.machine.events if type(event).__name__ == "Warned"]
+        return [event.text for event in self.machine.events if isinstance(event, Warned)]
+
+    def hurry(self):
+        """Fewer tries fit into each wait."""
+        clock = self.machine.host.clock
+        sleep = clock.sleep
+        clock.sleep = lambda _: sleep(20)
 
     def start_kubelet(self):
         self.issue_certificate()

@@ -13,12 +13,6 @@ def kubelet(machine, joinable):
     return machine.units["kubelet.service"]
 
 
-def hurry(clock):
-    """Fewer looks fit into each wait."""
-    sleep = clock.sleep
-    clock.sleep = lambda _: sleep(20)
-
-
 def crash_forever(machine, kubelet, *log):
     def systemctl(machine, command):
         if kubelet.starts and command.argv[-1] == "kubelet.service":
@@ -95,7 +89,7 @@ def test_a_node_left_by_an_earlier_boot_is_waited_out_then_degrades(joinable, ma
     joinable.register(boot_id="an earlier boot")
     kubelet.on_start = lambda: (joinable.issue_certificate(), joinable.finish_starting())
     kubelet.log = ['E1225 10:00:00.1  7 status.go:1] "Unable to register node" err="timeout"']
-    hurry(machine.host.clock)
+    joinable.hurry()
     joinable.converge()
     (slow,) = joinable.engine.degradations
     assert "has not registered yet" in slow.cause
@@ -113,9 +107,9 @@ def test_a_certificate_that_is_never_issued_degrades(joinable, kubelet):
     assert "waiting for its certificate" in joinable.engine.degradations[0].cause
 
 
-def test_an_issued_certificate_that_is_refused_fails(joinable, machine):
+def test_an_issued_certificate_that_is_refused_fails(joinable):
     joinable.api.takes_certificates = False
-    hurry(machine.host.clock)
+    joinable.hurry()
     with pytest.raises(Failure, match="refuses kubelet's credential: HTTP 401") as raised:
         joinable.converge()
     assert raised.value.code == 34

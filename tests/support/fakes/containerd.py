@@ -15,7 +15,8 @@ CONTAINERD_VERSIONS = {"ubuntu-22.04": "1.7.34", "ubuntu-24.04": "2.3.3", "azure
 @image
 def container_runtime(machine):
     machine.put("/usr/bin/containerd", CONTAINERD_VERSIONS[machine.os], 0o755)
-    machine.put("/usr/bin/runc", "", 0o755)
+    for path in ("bin/runc", "bin/openssl", "sbin/ip", "sbin/iptables"):
+        machine.put(f"/usr/{path}", "", 0o755)
     machine.put("/usr/lib/systemd/system/containerd.service", "[Unit]\n")
     machine.images = {PAUSE_IMAGE: {"io.cri-containerd.pinned": "pinned"}}
     machine.cri_status = "ok"

@@ -45,8 +45,7 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     yield drop_in(UNIT, "exec_start.conf", {"Service": service})
     yield from _ulimits(config)
     read_at_start = (f"file:{settings.PATH}", *os.PROXY_KEYS, *os.TRUST_STORE_KEYS)
-    programs = ("package:containerd*", "package:moby-containerd*")
-    yield Unit(UNIT, follows=(*files_of(UNIT), *read_at_start, *programs))
+    yield Unit(UNIT, follows=(*files_of(UNIT), *read_at_start, "package:containerd*"))
     yield Check("containerd", _serves_kubelet, retry=STARTUP, code=ExitCode.UNIT_START)
 
 

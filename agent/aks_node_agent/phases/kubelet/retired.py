@@ -18,7 +18,11 @@ _LOG_FILES = (
     "--log-dir",
     "--log-file",
     "--log-file-max-size",
+    "--log-backtrace-at",
     "--logtostderr",
+    "--one-output",
+    "--skip-headers",
+    "--skip-log-headers",
     "--stderrthreshold",
 )
 
@@ -27,9 +31,12 @@ RETIRED_FLAGS = {
     **dict.fromkeys(_LOG_FILES, 26),
     "--container-runtime": 27,
     "--master-service-namespace": 27,
+    "--iptables-drop-bit": 28,
+    "--iptables-masquerade-bit": 28,
     "--azure-container-registry-config": 30,
     "--keep-terminated-pod-volumes": 31,
     "--cloud-config": 34,
+    "--register-schedulable": 34,
     "--streaming-connection-idle-timeout": 34,
     "--pod-infra-container-image": 35,
 }

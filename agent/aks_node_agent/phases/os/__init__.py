@@ -15,6 +15,7 @@ from aks_node_agent.phases.os.login import message_of_the_day, ssh
 from aks_node_agent.phases.os.modules import module_denial, modules
 from aks_node_agent.phases.os.nics import nics
 from aks_node_agent.phases.os.proxy import PROXY_KEYS, proxy
+from aks_node_agent.phases.os.runtime import container_runtime
 from aks_node_agent.phases.os.swap import swap
 from aks_node_agent.phases.os.sysctls import sysctls
 from aks_node_agent.phases.os.trust import TRUST_STORE_KEYS, platform_roots, trust_store
@@ -33,6 +34,7 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     yield from message_of_the_day(config, facts)
     yield from trust_store(config, facts)
     yield from proxy(config, facts)
+    yield from container_runtime(config, facts)
     yield from modules(config)
     yield from module_denial(facts)
     yield from sysctls(config, facts)

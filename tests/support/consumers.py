@@ -1,0 +1,92 @@
+"""The real programs that read what the agent writes. `python -m tests.support.consumers` fetches
+them into the cache, since a test may not reach the network."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.rig.cache import CACHE, cached
+from tests.rig.cluster import kubernetes_programs
+from tests.rig.support import run
+
+DEBIAN_SUITES = {"1.7": "trixie", "2": "forky"}
+"""Where each release of containerd is to be had."""
+_FETCHED = CACHE / "consumers"
+
+
+def fetch():
+    """Leaves a link in `consumers/` to each."""
+    found = {"kubernetes": kubernetes_programs()}
+    for release, suite in DEBIAN_SUITES.items():
+        found[f"containerd-{release}"] = cached(
+            f"containerd-{release}",
+            [suite],
+            lambda directory, suite=suite: _unpack_containerd(directory, suite),
+            f"Fetching containerd {release} from Debian {suite}",
+        )
+    _FETCHED.mkdir(exist_ok=True)
+    for name, directory in found.items():
+        run("ln", "--symbolic", "--force", "--no-target-directory", directory, _FETCHED / name)
+
+
+def _unpack_containerd(directory, suite):
+    """With the suite's own C library, and with lists that the machine's apt never sees."""
+    apt = directory / "apt"
+    (apt / "lists/partial").mkdir(parents=True)
+    keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+    (apt / "sources.list").write_text(f"deb [signed-by={keyring}] {_mirror()} {suite} main\n")
+    settings = {
+        "Dir::Etc::SourceList": apt / "sources.list",
+        "Dir::Etc::SourceParts": "/dev/null",
+        "Dir::State::Lists": apt / "lists",
+        "Dir::State::Status": "/dev/null",
+        "Dir::Cache": apt,
+        "Acquire::Languages": "none",
+    }
+    apt_get = ["apt-get", *(f"--option={name}={value}" for name, value in settings.items())]
+    run(*apt_get, "update")
+    run(*apt_get, "download", "containerd", "libc6", cwd=apt)
+    for package in apt.glob("*.deb"):
+        run("dpkg-deb", "--extract", package, directory)
+    run("rm", "-r", apt)
+
+
+def _mirror():
+    files = (Path("/etc/apt/sources.list"), Path("/etc/apt/sources.list.d/debian.sources"))
+    text = "".join(file.read_text() for file in files if file.exists())
+    return re.search(r"(?m)^(?:deb|URIs:) .*?(http\S+/debian)\b/?\s", text)[1]
+
+
+def _fetched(name):
+    if not (directory := _FETCHED / name).exists():
+        pytest.fail(f"{name} has not been fetched: run scripts/test")
+    return directory
+
+
+@pytest.fixture(params=DEBIAN_SUITES)
+def real_containerd(request):
+    """Runs that release's binary with the given arguments."""
+    root = _fetched(f"containerd-{request.param}")
+    libraries = root / "usr/lib/x86_64-linux-gnu"
+    loader = (libraries / "ld-linux-x86-64.so.2", "--library-path", libraries)
+
+    def containerd(*arguments):
+        command = (*loader, root / "usr/bin/containerd", *arguments)
+        return subprocess.run(command, capture_output=True, text=True, check=True)
+
+    return containerd
+
+
+@pytest.fixture
+def real_kubelet():
+    """Parses the flags. `--help` then stops it before it touches anything."""
+    kubelet = _fetched("kubernetes") / "kubelet"
+    return lambda *flags: subprocess.run(
+        (kubelet, *flags, "--help"), capture_output=True, text=True, check=False
+    )
+
+
+if __name__ == "__main__":
+    fetch()
