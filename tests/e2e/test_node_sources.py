@@ -12,6 +12,7 @@ from tests.rig.archives import tar
 from tests.rig.cluster import kubernetes_programs
 
 BEHIND_PROXY = f"https://{network.BEHIND_PROXY_NAME}"
+PROVIDER = "/var/lib/kubelet/credential-provider"
 ODD_FLAG = "--eviction-hard=memory.available<1%, nodefs.available<1%"
 ODD_SECRET = 'a"b\\c+d$e'
 AZURE_NETWORK = {
@@ -36,8 +37,8 @@ class TestBehindAProxyWithNothingCached:
     @pytest.fixture(scope="class")
     def node(self, rig):
         flags = {
-            "--image-credential-provider-config": "/var/lib/kubelet/credential-provider-config.yaml",
-            "--image-credential-provider-bin-dir": "/var/lib/kubelet/credential-provider",
+            "--image-credential-provider-config": f"{PROVIDER}-config.yaml",
+            "--image-credential-provider-bin-dir": PROVIDER,
             "--cloud-config": "/etc/kubernetes/azure.json",
         }
         node = rig.boot(

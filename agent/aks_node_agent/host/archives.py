@@ -66,7 +66,8 @@ def _in_tar(real: Path, path: str) -> Iterator[Members]:
 
     def regular_files(archive: tarfile.TarFile) -> Members:
         for member in archive:
-            if member.isreg() and (content := archive.extractfile(member)):
+            named = Path(member.name).name not in ("", "..")
+            if named and member.isreg() and (content := archive.extractfile(member)):
                 yield member.name, content
         while archive.fileobj.read(1 << 16):  # The checksum is at the very end.
             pass

@@ -43,7 +43,7 @@ def _excludes(entry: str, name: str, port: int) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(name) in ipaddress.ip_network(entry, strict=False)
     domain = entry.removesuffix(f":{port}").strip("[]").removeprefix("*.").removeprefix(".")
-    return entry == "*" or f".{name}".endswith(f".{domain}")
+    return entry == "*" or (bool(domain) and f".{name}".endswith(f".{domain}"))
 
 
 def server_of(url: str) -> str:
@@ -77,7 +77,7 @@ def request(
         try:
             with session.request(method, url, stream=True, allow_redirects=False, **options) as got:
                 yield got
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             raise _explained(error, url, proxy) from error
 
 

@@ -60,7 +60,7 @@ class Artifact(_Fetching):
         return lambda: self.sources and self.diff(host) and self.sources[0].fetch(host)
 
     def _is_installed(self, host: Host) -> bool:
-        origins = {fingerprint(source.origin) for source in self.sources}
+        origins = set(map(self._origin, self.sources))
         receipts = _load_receipts(host)
         found = [receipts.get(self._receipt_key(to), [""]) for to in self.files.values()]
         if not any(origin for origin, *_ in found):
@@ -68,6 +68,11 @@ class Artifact(_Fetching):
         return all(
             origin in origins and all(map(host.files.exists, paths)) for origin, *paths in found
         )
+
+    def _origin(self, source: Source) -> str:
+        """With the sources before it, so that a new first choice is a change."""
+        tried = self.sources[: self.sources.index(source) + 1]
+        return fingerprint("\n".join(each.origin for each in tried))
 
     def _receipt_key(self, destination: str) -> str:
         # Several artifacts may fill one directory, but a file has one origin.
@@ -102,7 +107,7 @@ class Artifact(_Fetching):
                 # Once more only: what is damaged twice is damaged on the server.
                 placed = self._unpack(host, source.fetch(host), source.label)
         for destination, paths in placed.items():
-            receipts[self._receipt_key(destination)] = [fingerprint(source.origin), *paths]
+            receipts[self._receipt_key(destination)] = [self._origin(source), *paths]
         store.save(host, _RECORD, {"receipts": receipts})
 
     def _unpack(self, host: Host, archive: str, label: str) -> dict[str, list[str]]:

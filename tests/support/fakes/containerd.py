@@ -4,7 +4,9 @@
 its name and version.
 """
 
-from aks_node_agent.host.commands import Result
+from functools import cache
+
+from aks_node_agent.host.commands import Command, Result, run_process
 from tests.support.fakes import image, program
 
 KUBERNETES_VERSION = "1.34.3"
@@ -36,6 +38,17 @@ def containerd(machine, command):
 @program("kubelet", "kubectl")
 def kubernetes_tool(machine, command):
     return Result(0, machine.files.text(command.argv[0]))
+
+
+_new_key = cache(lambda *argv: run_process(Command(argv, timeout=60)))
+
+
+@image
+def openssl_with_one_key(machine):
+    """The real openssl, but for making an RSA key each time, which takes up to a second."""
+    machine.programs["openssl"] = lambda _, command: (
+        _new_key(*command.argv) if command.argv[1] == "genrsa" else run_process(command)
+    )
 
 
 @program("ctr")
