@@ -67,4 +67,6 @@ def invoke(arguments: list[str], host: object = None) -> int:
 
 
 def main() -> None:
+    # structlog imports rich wherever it is installed, as on Ubuntu 24.04: 70 modules for nothing.
+    sys.modules["rich"] = None  # type: ignore[assignment]
     sys.exit(invoke(sys.argv[1:]))
