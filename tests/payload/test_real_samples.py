@@ -20,7 +20,7 @@ def test_a_sample_is_refused_only_for_what_it_lacks_and_converts_without_change(
     findings = findings_of(sample.read_bytes())
     assert {finding.rule for finding in findings if finding.is_error} == {"required"}
     if sample.suffix == ".txt":
-        assert [finding for finding in findings if not finding.is_error] == []
+        assert [finding.rule for finding in findings if not finding.is_error] == ["unused"]
     config = parsed(sample.read_bytes()).config
     again = parsed(as_json(config, show_secrets=True)).config
     assert again == replace(config, version="v1", carried=Carried())

@@ -11,14 +11,12 @@ class Carried:
     api_server_port: int | None = option(
         None, "The port in the draft's endpoint. Default: 443.", between=(1, 65535)
     )
-    network_plugin: str = option("", "A plugin outside the enum, such as `cilium`.")
+    network_plugin: str = option("", "No effect.")  # One outside the enum brings its own set-up.
     network_policy: str = option("", "A policy engine outside the enum.")
     target_cloud: str = option(
         "", "The cloud's name in azure.json. Default: by location.", "TARGET_CLOUD", form=Form.WORD
     )
-    target_environment: str = option(
-        "", "The cloud's environment. Default: by location.", "TARGET_ENVIRONMENT", form=Form.WORD
-    )
+    target_environment: str = option("", "No effect.", "TARGET_ENVIRONMENT", form=Form.WORD)
     arm_resource_endpoint: str = option(
         "", "The resource manager's URL.", "ARM_RESOURCE_ENDPOINT", form=Form.WORD
     )

@@ -98,9 +98,7 @@ class NodeConfig:
         "", "A command whose URL is probed before joining. It is never run.", "OUTBOUND_COMMAND"
     )
     azure_private_registry_server: str = option("", "No effect.", "AZURE_PRIVATE_REGISTRY_SERVER")
-    private_egress_proxy_address: str = option(
-        "", "The proxy of a cluster with private egress.", "PRIVATE_EGRESS_PROXY_ADDRESS"
-    )
+    private_egress_proxy_address: str = option("", "No effect.", "PRIVATE_EGRESS_PROXY_ADDRESS")
     enable_artifact_streaming: bool = option(
         False, "Stream images with overlaybd.", "ARTIFACT_STREAMING_ENABLED"
     )

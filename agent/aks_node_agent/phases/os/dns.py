@@ -72,6 +72,7 @@ def _searches(host: Host, realm: CustomSearchDomainConfig) -> None:
 
 def _realm(realm: CustomSearchDomainConfig, facts: Facts) -> Iterator[Item]:
     name = realm.domain_name.upper()
+    user, password = f"--user={realm.realm_user}@{name}", realm.realm_password
 
     def joined(host: Host) -> bool:
         try:
@@ -80,9 +81,7 @@ def _realm(realm: CustomSearchDomainConfig, facts: Facts) -> Iterator[Item]:
             return False
 
     def join(host: Host) -> None:
-        password = realm.realm_password.reveal()
-        user = f"--user={realm.realm_user}@{name}"
-        host.run("realm", "join", user, "--", name, stdin=f"{password}\n", timeout=300)
+        host.run("realm", "join", user, "--", name, stdin=f"{password.reveal()}\n", timeout=300)
 
     yield Action(
         "realm-packages",

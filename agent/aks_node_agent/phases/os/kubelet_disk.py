@@ -14,6 +14,7 @@ from aks_node_agent.steps.unit import Unit
 from aks_node_agent.steps.unit_file import command_line, drop_in, unit_file
 
 _UNIT = "aks-kubelet-disk.service"
+_KUBELET = "kubelet.service"
 
 
 def kubelet_disk(config: NodeConfig) -> Iterator[Item]:
@@ -40,11 +41,9 @@ def kubelet_disk(config: NodeConfig) -> Iterator[Item]:
             "Install": {"WantedBy": "multi-user.target"},
         },
     )
-    yield drop_in(
-        "kubelet.service",
-        "10-bindmount.conf",
-        {"Unit": {"Requires": _UNIT, "After": _UNIT}, "Service": {"ExecStartPre": save}},
-    )
+    yield drop_in(_KUBELET, "10-bindmount.conf", {"Unit": {"Requires": _UNIT, "After": _UNIT}})
+    # Named to come after the drop-in that replaces the image's commands.
+    yield drop_in(_KUBELET, "10-save-credentials.conf", {"Service": {"ExecStartPre": save}})
     yield _Mount(_UNIT, retry=STARTUP)
 
 
