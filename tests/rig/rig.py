@@ -4,7 +4,7 @@ import json
 import shutil
 from contextlib import ExitStack, contextmanager
 
-from tests.rig import gpus, network, package, payloads
+from tests.rig import azure, gpus, network, package, payloads
 from tests.rig.archives import as_bytes, tar
 from tests.rig.cache import CACHE, locked
 from tests.rig.cluster import Cluster
@@ -85,6 +85,7 @@ class Rig:
         files = {
             "/etc/aks-node-agent/agent.toml": _settings_file(dict(settings)),
             package.GUEST_PATH: self._agent / "agent.deb",
+            **azure.AGENTBAKER,
             **cards.files(),
             **self._deliver(payload, source),
             **dict(files),

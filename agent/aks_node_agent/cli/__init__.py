@@ -21,6 +21,11 @@ COMMANDS = (
     "daemon",
     "status",
     "wait",
+    "provision",
+    "provision-wait",
+    "reset",
+    "enter",
+    "start-afresh",
     "rebuild-partitions",
 )
 INTERRUPTED = 130
@@ -42,7 +47,8 @@ class LazyGroup(click.Group):
 @click.pass_context
 def agent(ctx: click.Context) -> None:
     """Turn an Azure VM into an AKS node and keep its GPUs partitioned."""
-    if ctx.obj is None:
+    # `enter` loads the settings itself, to give a verdict even on bad ones.
+    if ctx.obj is None and ctx.invoked_subcommand != "enter":
         from aks_node_agent.config.settings import load_settings
         from aks_node_agent.host.machine import Host
 

@@ -19,6 +19,9 @@ class Redactor:
         # Longest first, because one may hold another.
         self._secrets = sorted({*self._secrets, *known}, key=len, reverse=True)
 
+    def finds_secret(self, text: str) -> bool:
+        return any(secret in text for secret in self._secrets)
+
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)

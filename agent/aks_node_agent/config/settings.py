@@ -12,6 +12,8 @@ from aks_node_agent.config.failure import ExitCode, Failure
 SETTINGS_FILE = Path("/etc/aks-node-agent/agent.toml")
 VARIABLE_PREFIX = "AKS_NODE_AGENT_"
 
+Provisioner = Literal["agent", "upstream"]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -20,6 +22,8 @@ class Settings:
     state_dir: str = "/var/lib/aks-node-agent"
     run_dir: str = "/run/aks-node-agent"
     reboot: Literal["auto", "never"] = "auto"
+    provisioner: Provisioner = "agent"
+    """With `upstream`, AgentBaker provisions a new node. A VM tag overrides this."""
     mig_concurrent: bool = True
     """Work on all GPUs at once. Some drivers slow down under concurrent calls."""
     nvml_timeout: float = 60

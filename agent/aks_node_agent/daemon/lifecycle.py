@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from threading import Event
 
 from aks_node_agent.config.failure import Failure
@@ -20,7 +21,7 @@ from aks_node_agent.host.udev import watch_gpu_driver
 from aks_node_agent.payload.sources import WATCHED_PATHS
 from aks_node_agent.report.journal import journal_logger
 from aks_node_agent.report.reporter import Reporter
-from aks_node_agent.report.status import Status, read_status, write_status
+from aks_node_agent.report.status import Status, doorbell_path, read_status, write_status
 from aks_node_agent.run import reboot
 from aks_node_agent.run.provisioning import exclusively, explained, provision
 from aks_node_agent.run.rebuild import rebuild
@@ -50,8 +51,9 @@ class Daemon:
     def serve(self) -> None:
         # Unwinds a run from wherever it is. The candidate stays, so the next start resumes.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        restarted = Path(doorbell_path(self._host)).exists()
         follow_status(self._host, self._status_changed)
-        self._show_starting()
+        self._show_starting(restarted)
         notify("READY=1")
         self._bus.start()
         watch_gpu_driver(self._driver_changed)
@@ -61,14 +63,16 @@ class Daemon:
             feed_watchdog()
             self._wake.wait(self._pause())
 
-    def _show_starting(self) -> None:
+    def _show_starting(self, restarted: bool) -> None:
         """Before systemd hears of us, so that a `wait` right after the start sees no old result."""
         with contextlib.suppress(Failure), locked(self._host, "run", wait=0):
             old = read_status(self._host) or Status()
             kept = Status(
                 source=old.source, warnings=old.warnings, phases=old.phases, gpus=old.gpus
             )
-            write_status(self._host, replace(kept, state="provisioning"))
+            # A shim can be done before this boot's first start. That was the run.
+            stands = not restarted and old.state in ("failed", "reboot-pending")
+            write_status(self._host, old if stands else replace(kept, state="provisioning"))
         self._bus.show(self._status())
 
     def _work(self) -> None:

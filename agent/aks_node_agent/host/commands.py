@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from aks_node_agent.config.failure import Failure
 
@@ -81,6 +82,16 @@ def run_process(command: Command) -> Result:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
     return Result(process.returncode, stdout, stderr)
+
+
+def replace_process(argv: tuple[str, ...], environment: Mapping[str, str]) -> NoReturn:
+    # Python ignores these, and the next program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        raise Failure(f"cannot run {argv[0]}: {error.strerror}") from error
 
 
 def _name(argv: tuple[str, ...]) -> str:

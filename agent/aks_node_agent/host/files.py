@@ -63,6 +63,11 @@ class Files:
             return None
         return found.st_ino, found.st_size, found.st_mtime_ns
 
+    def modified(self, name: str) -> float | None:
+        """When the file was last written, by the wall clock."""
+        stamp = self.stamp(name)
+        return stamp[2] / 1e9 if stamp else None
+
     def link_target(self, name: str) -> str | None:
         path = self.path(name)
         return str(path.readlink()) if path.is_symlink() else None

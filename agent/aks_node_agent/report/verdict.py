@@ -50,8 +50,13 @@ def write_verdict(host: Host, status: Status, output: str, seconds: float, marke
 
 
 def recorded_exit_code(host: Host) -> int | None:
+    return exit_code_in(host.files.read(RESULT) or b"")
+
+
+def exit_code_in(result: bytes) -> int | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        return int(json.loads(host.files.text(RESULT))["ExitCode"])
+        if isinstance(code := json.loads(result)["ExitCode"], str):
+            return int(code)
     return None
 
 

@@ -26,12 +26,18 @@ _LONGEST_TIMEOUT = 21_600
 
 def host_for(host: Host, config: NodeConfig) -> Host:
     """The machine with the payload's proxy and deadline."""
-    timeout = config.cse_timeout or 0
-    if not 0 < timeout <= _LONGEST_TIMEOUT:
-        timeout = _DEFAULT_TIMEOUT
-    # What is held back is for the verdict, so the platform hears the failing step's own code.
-    host = host.within(timeout - min(120, timeout / 5))
+    host = host.within(_timeout(config) - time_for_verdict(config))
     return replace(host, environment={**host.environment, **proxy_variables(config)})
+
+
+def time_for_verdict(config: NodeConfig) -> float:
+    """Held back from the phases, so that the platform hears the failing step's own code."""
+    return min(120, _timeout(config) / 5)
+
+
+def _timeout(config: NodeConfig) -> int:
+    timeout = config.cse_timeout or 0
+    return timeout if 0 < timeout <= _LONGEST_TIMEOUT else _DEFAULT_TIMEOUT
 
 
 class Enforcement:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from aks_node_agent.config.failure import ExitCode, Failure
-from aks_node_agent.config.model import secrets_of
+from aks_node_agent.config.model import NodeConfig, secrets_of
 from aks_node_agent.engine.events import RunStarted, StateReached
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.locks import locked
@@ -15,15 +15,18 @@ from aks_node_agent.phases.order import PHASES
 from aks_node_agent.report import verdict
 from aks_node_agent.report.cluster import tell_cluster
 from aks_node_agent.report.history import keep_run
+from aks_node_agent.report.log_collector import collect_logs
 from aks_node_agent.report.reporter import Reporter, Watcher
 from aks_node_agent.run import accepted
 from aks_node_agent.run.accepted import Assignment
-from aks_node_agent.run.enforce import Enforcement, host_for
+from aks_node_agent.run.enforce import Enforcement, host_for, time_for_verdict
+from aks_node_agent.run.hotfixes import hotfix_warnings
 from aks_node_agent.run.identity import claim_machine, is_live, leave_captured_image_behind
 from aks_node_agent.run.preview import protect_workloads
 from aks_node_agent.run.request import Request, resolve
 
 _LOCK_PATIENCE = 1200
+_COLLECTOR_SHARE = 0.75
 _PHASE_NAMES = tuple(phase.name for phase in PHASES)
 # A unit that a change broke is never worth waiting for, though its failure counts as transient.
 _BROKEN_NODE = (ExitCode.UNIT_START, ExitCode.KUBELET_START)
@@ -58,10 +61,18 @@ def provision(reporter: Reporter, request: Request) -> StateReached:
         if not (fresh and request.document):
             failure.cause = reporter.redact(failure.cause)
             raise
-        claim_machine(host)
-        _announce(reporter, request.document.source, warnings)
-        return _conclude(reporter, StateReached.because("failed", failure), verdict.COMPLETE)
+        return refuse(reporter, request.document.source, failure, warnings)
     return enforce(reporter, assignment, warnings)
+
+
+def refuse(
+    reporter: Reporter, source: str, failure: Failure, warnings: list[str] | None = None
+) -> StateReached:
+    """The verdict on a new node whose run cannot even begin."""
+    claim_machine(reporter.host)
+    _announce(reporter, source, warnings or [])
+    outcome = StateReached.because("failed", failure)
+    return _conclude(reporter, outcome, verdict.COMPLETE, time_for_verdict(NodeConfig()))
 
 
 def enforce(
@@ -75,6 +86,8 @@ def enforce(
     marker = verdict.BASE_COMPLETE if assignment.config.pre_provision_only else verdict.COMPLETE
     try:
         with explained():
+            for text in hotfix_warnings(host, assignment.config):
+                host.warn(text)
             rebooted = bool(claim_machine(host).reboots)
             if assignment == previous:
                 accepted.discard(host, "candidate")
@@ -95,7 +108,7 @@ def enforce(
             return replace(outcome, error=reporter.redact(cause))
         if previous and failure.code == ExitCode.REBOOT_REQUIRED:
             outcome = replace(outcome, state="degraded")
-    outcome = _conclude(reporter, outcome, marker)
+    outcome = _conclude(reporter, outcome, marker, time_for_verdict(assignment.config))
     if outcome.state != "reboot-pending":
         tell_cluster(host_for(host, assignment.config), reporter.status)
     return outcome
@@ -113,10 +126,14 @@ def _announce(reporter: Reporter, source: str, warnings: list[str]) -> None:
         reporter.host.warn(text)
 
 
-def _conclude(reporter: Reporter, outcome: StateReached, marker: str) -> StateReached:
+def _conclude(
+    reporter: Reporter, outcome: StateReached, marker: str, seconds: float
+) -> StateReached:
     host = reporter.host
     same_verdict = verdict.recorded_exit_code(host) == 0 == outcome.exit_code
     with reporter.concluding(outcome):
+        if outcome.exit_code and not host.files.exists(marker):
+            collect_logs(host, seconds * _COLLECTOR_SHARE)
         if reporter.changes or not (same_verdict and host.files.exists(marker)):
             try:
                 reporter.write_verdict(marker)

@@ -10,9 +10,11 @@ from aks_node_agent.host.machine import Host
 from aks_node_agent.payload import sources
 from aks_node_agent.payload.document import Document
 from aks_node_agent.payload.reader import read
+from aks_node_agent.report.verdict import BASE_COMPLETE
 from aks_node_agent.run import accepted
 from aks_node_agent.run.accepted import Assignment
-from aks_node_agent.run.identity import saved_identity
+from aks_node_agent.run.identity import is_ours, saved_identity
+from aks_node_agent.run.switch import upstream_payload
 
 _IMDS_PATIENCE_WITH_SAVED_FACTS = 10
 
@@ -28,7 +30,10 @@ class Request:
 
 def discover(host: Host) -> Document | None:
     identity = saved_identity(host)
-    return sources.find(host, written_after=identity.payloads_after if identity else None)
+    after = identity.payloads_after if identity else None
+    if not is_ours(host):  # On an image that AgentBaker baked, older files are the bake's.
+        after = max(filter(None, (after, host.files.modified(BASE_COMPLETE))), default=None)
+    return sources.find(host, written_after=after)
 
 
 def resolve(host: Host, request: Request, redactor: Redactor) -> Assignment:
@@ -39,7 +44,7 @@ def resolve(host: Host, request: Request, redactor: Redactor) -> Assignment:
         assignment = Assignment(request.document, request.mig_layout, None, request.discovered)
     elif saved:
         assignment = replace(saved, mig_layout=request.mig_layout or saved.mig_layout)
-    elif document := discover(host):
+    elif document := upstream_payload(host) or discover(host):
         assignment = Assignment(document, request.mig_layout, discovered=True)
     else:
         raise Failure(

@@ -3,20 +3,15 @@
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.engine.events import NodeState, StateReached
 from aks_node_agent.engine.ledger import Ledger
-from aks_node_agent.host.kubernetes import KUBECONFIG
 from aks_node_agent.host.machine import Host
 from aks_node_agent.payload.document import Document
 from aks_node_agent.report import verdict
 from aks_node_agent.report.reporter import Reporter
-from aks_node_agent.run import accepted
+from aks_node_agent.run import accepted, switch
 from aks_node_agent.run.accepted import Assignment
 from aks_node_agent.run.audit import audit
-from aks_node_agent.run.identity import (
-    is_live,
-    leave_captured_image_behind,
-    saved_identity,
-)
-from aks_node_agent.run.provisioning import enforce, provision
+from aks_node_agent.run.identity import leave_captured_image_behind, provisioned_by_others
+from aks_node_agent.run.provisioning import enforce, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
 # Short, so that a silent IMDS does not hide a file that arrives meanwhile. The daemon looks again.
@@ -33,13 +28,27 @@ def resume(reporter: Reporter) -> None:
         enforce(reporter, current)  # a repair was cut short, and may owe a restart
     elif current:
         audit(reporter, current, patient=status.state == "provisioning")
-    elif _provisioned_by_others(host):
+    elif switch.has_started_upstream(host):
+        _enter(reporter, "observing", switch.HINT)
+    elif provisioned_by_others(host):
         hint = "Something else provisioned this node. `aks-node-agent apply FILE` takes it over."
         _enter(reporter, "observing", hint)
     elif document := _look_for_payload(host):
-        provision(reporter, Request(document, discovered=True))
+        _provision_unless_upstream(reporter, document)
     else:
         _enter(reporter, "waiting-for-payload", "`aks-node-agent apply FILE` hands one over.")
+
+
+def _provision_unless_upstream(reporter: Reporter, document: Document) -> None:
+    try:
+        upstream = switch.is_upstream(reporter.host)
+    except Failure as failure:
+        refuse(reporter, document.source, failure)
+        return
+    if upstream:
+        _enter(reporter, "observing", switch.HINT)
+    else:
+        provision(reporter, Request(document, discovered=True))
 
 
 def _superseded(host: Host, candidate: Assignment) -> bool:
@@ -58,12 +67,6 @@ def _look_for_payload(host: Host) -> Document | None:
     except Failure as failure:
         host.warn(failure.cause)
         return None
-
-
-def _provisioned_by_others(host: Host) -> bool:
-    if saved_identity(host):
-        return False
-    return host.files.exists(verdict.COMPLETE) or host.files.exists(KUBECONFIG) or is_live(host)
 
 
 def _enter(reporter: Reporter, state: NodeState, hint: str) -> None:

@@ -1,0 +1,3 @@
+#!/bin/bash
+echo "provision.sh ${API_SERVER_NAME:-}" >>/var/log/agentbaker-ran
+#EOF
