@@ -30,7 +30,9 @@ class Assignment:
         from aks_node_agent.payload.reader import read_unvalidated
 
         # Not judged again: a later release's stricter rule must not disown a working node.
-        config = read_unvalidated(self.document).config
+        return self.amend(read_unvalidated(self.document).config)
+
+    def amend(self, config: NodeConfig) -> NodeConfig:
         if not self.mig_layout:
             return config
         gpu_config = replace(config.gpu_config, mig_profile_layout=self.mig_layout)

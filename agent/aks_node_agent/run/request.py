@@ -52,7 +52,7 @@ def resolve(host: Host, request: Request, redactor: Redactor) -> Assignment:
             ExitCode.BAD_INPUT,
             hint="Name a payload file.",
         )
-    reading = read(assignment.document)
+    reading = read(assignment.document, assignment.amend)
     redactor.learn(secrets_of(reading.config))
     for finding in reading.warnings:
         host.warn(str(finding))
