@@ -109,6 +109,25 @@ def test_with_no_payload_there_is_no_verdict(agent, command, code):
     assert agent.tree() == before
 
 
+def test_a_boothooks_run_waits_for_the_accounts_that_cloud_init_makes(agent):
+    def stage(finished):
+        status = {"v1": {"init": {"finished": finished}}}
+        agent.machine.put("/run/cloud-init/status.json", json.dumps(status))
+
+    class BusyCloudInit(InstantClock):
+        def sleep(self, seconds):
+            super().sleep(seconds)
+            if 5 < self.seconds < 6:
+                agent.machine.put("/etc/shadow", "azureuser:!:1:7:90:7:30::\n")
+                stage(finished=self.seconds)
+
+    stage(finished=None)
+    agent.deliver()
+    agent.machine.host = replace(agent.machine.host, clock=BusyCloudInit())
+    assert agent.run(*LAUNCHER).code == 0
+    assert [argv[-1] for argv in agent.machine.ran("chage")] == ["azureuser"]
+
+
 def test_the_command_file_wins(agent, variables):
     agent.machine.put(COMMAND_FILE, cse_command(variables))
     command, config = agent.files.path(COMMAND_FILE), agent.payload_file(BAD_LAYOUT)

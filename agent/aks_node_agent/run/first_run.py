@@ -1,6 +1,7 @@
 """A run that the platform asks for. However many ask, there is one, and each gets its verdict."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -20,11 +21,13 @@ from aks_node_agent.run.identity import (
     leave_captured_image_behind,
     provisioned_by_others,
 )
-from aks_node_agent.run.provisioning import exclusively, provision, refuse
+from aks_node_agent.run.provisioning import exclusively, explained, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
 DAEMON = "aks-node-agent.service"
 _POLL_SECONDS = 0.1
+_CLOUD_INIT_STATUS = "/run/cloud-init/status.json"
+_CLOUD_INIT_PATIENCE = 60
 
 
 class LeftToUpstream(Exception):
@@ -82,26 +85,28 @@ def _turn(host: Host, watcher: Watcher) -> Iterator[Reporter | None]:
 
 def _run(reporter: Reporter, call: Call) -> StateReached | None:
     host = reporter.host
-    leave_captured_image_behind(host)
-    if has_own_verdict(host):
-        return None
     try:
-        if switch.is_upstream(host):
-            _step_aside(reporter, call)
-        if provisioned_by_others(host):
-            return None
-        document = call.payload(host)
+        with explained():
+            leave_captured_image_behind(host)
+            upstream = switch.is_upstream(host)
+            provisioned = has_own_verdict(host) or provisioned_by_others(host)
+            document = None if upstream or provisioned else call.payload(host)
     except Failure as failure:
         if provisioned_by_others(host):
             return None
         if accepted.load(host, "accepted"):
             raise
         return refuse(reporter, call.source, failure)
+    if upstream:
+        _step_aside(reporter, call)
+    if provisioned:
+        return None
     if not document:
         raise Failure("this node has no payload", hint="Name one with --provision-config.")
     if _only_prepares(document) and is_ours(host) and host.files.exists(verdict.BASE_COMPLETE):
         return None
     _forget_bake(host)
+    _wait_for_cloud_init(host.within(_CLOUD_INIT_PATIENCE))
     return provision(reporter, Request(document, discovered=not call.read))
 
 
@@ -110,6 +115,22 @@ def _forget_bake(host: Host) -> None:
     for slot in ("candidate", "accepted"):
         if (earlier := accepted.load(host, slot)) and earlier.config.pre_provision_only:
             accepted.discard(host, slot)
+
+
+def _wait_for_cloud_init(host: Host) -> None:
+    """A boothook runs before cloud-init makes the accounts, mounts and files that a run builds on.
+
+    Little time is lost, since containerd cannot start before the end of that stage either.
+    """
+    while host.time_left > 0 and _is_in_early_stage(host.files.text(_CLOUD_INIT_STATUS)):
+        host.sleep(_POLL_SECONDS)
+
+
+def _is_in_early_stage(status: str) -> bool:
+    try:
+        return json.loads(status)["v1"]["init"]["finished"] is None
+    except (ValueError, LookupError, TypeError):
+        return False
 
 
 def _start_daemon(host: Host) -> None:
