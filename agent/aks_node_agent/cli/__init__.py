@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from aks_node_agent import __version__
-from aks_node_agent.cli.output import show_failure
+from aks_node_agent.cli.output import discard, show_failure
 from aks_node_agent.config.failure import ExitCode, Failure
 
 COMMANDS = (
@@ -21,6 +21,9 @@ COMMANDS = (
     "daemon",
     "status",
     "wait",
+    "blame",
+    "doctor",
+    "bundle",
     "provision",
     "provision-wait",
     "reset",
@@ -29,6 +32,9 @@ COMMANDS = (
     "rebuild-partitions",
 )
 INTERRUPTED = 130
+# `enter` loads them itself, to give a verdict even on bad ones.
+_WITHOUT_SETTINGS = ("validate", "convert", "schema", "render", "enter")
+_HELP = ["-h", "--help"]
 
 
 class LazyGroup(click.Group):
@@ -41,18 +47,43 @@ class LazyGroup(click.Group):
         command: click.Command = import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if ctx.obj is None and not ctx.resilient_parsing and name not in _WITHOUT_SETTINGS:
+            ctx.obj = _this_machine(only_for_help=bool({*_HELP} & {*rest}))
+        return name, command, rest
 
-@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+
+def _this_machine(*, only_for_help: bool) -> object:
+    from aks_node_agent.config.settings import load_settings
+    from aks_node_agent.host.machine import Host
+
+    try:
+        return Host(settings=load_settings(os.environ))
+    except Failure:
+        if only_for_help:
+            return Host()
+        raise
+
+
+@click.group(
+    cls=LazyGroup,
+    context_settings={"help_option_names": _HELP},
+    epilog="""\b
+Examples:
+  aks-node-agent validate payload.json
+  aks-node-agent mig plan MIG3g,MIG2g,MIG1g --gpu h100-80gb
+  aks-node-agent status
+
+\b
+Completion, for bash, zsh or fish:
+  eval "$(_AKS_NODE_AGENT_COMPLETE=bash_source aks-node-agent)\"""",
+)
 @click.version_option(__version__, message="aks-node-agent %(version)s")
-@click.pass_context
-def agent(ctx: click.Context) -> None:
+def agent() -> None:
     """Turn an Azure VM into an AKS node and keep its GPUs partitioned."""
-    # `enter` loads the settings itself, to give a verdict even on bad ones.
-    if ctx.obj is None and ctx.invoked_subcommand != "enter":
-        from aks_node_agent.config.settings import load_settings
-        from aks_node_agent.host.machine import Host
-
-        ctx.obj = Host(settings=load_settings(os.environ))
 
 
 def invoke(arguments: list[str], host: object = None) -> int:
@@ -70,6 +101,13 @@ def invoke(arguments: list[str], host: object = None) -> int:
     except PermissionError as error:
         show_failure(Failure(f"{error.filename}: {error.strerror}", hint="Run this as root."))
         return ExitCode.USAGE
+    except OSError as error:
+        if not error.errno:
+            raise
+        if not error.filename:
+            discard(sys.stdout)
+        show_failure(Failure(f"{error.filename or 'cannot write'}: {error.strerror}"))
+        return ExitCode.FILE_WRITE
 
 
 def main() -> None:

@@ -6,7 +6,12 @@ from aks_node_agent.cli.output import show_json, show_warning
 from aks_node_agent.cli.payload_input import file_argument, from_env_option, required_document
 
 
-@click.command("convert")
+@click.command(
+    "convert",
+    epilog="""\b
+Example:
+  aks-node-agent convert cse-command.sh --show-secrets > payload.json""",
+)
 @file_argument
 @from_env_option
 @click.option("--show-secrets", is_flag=True, help="Print secrets, so that the result is usable.")

@@ -3,7 +3,7 @@ import click
 from aks_node_agent.host.machine import Host
 
 
-@click.command()
+@click.command(epilog="Example: systemctl start aks-node-agent")
 @click.pass_obj
 def command(host: Host) -> None:
     """Provision this node and report on it. This is what aks-node-agent.service runs."""

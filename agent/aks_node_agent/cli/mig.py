@@ -37,7 +37,12 @@ _force_option = click.option(
 
 def _layout_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
     for parameter in (
-        click.option("--payload", metavar="FILE", help="The layout that this payload asks for."),
+        click.option(
+            "--payload",
+            metavar="FILE",
+            type=click.Path(allow_dash=True, readable=False),
+            help="The layout that this payload asks for.",
+        ),
         click.option("--profile", metavar="NAME", help="One profile, as often as it fits."),
         click.argument("layout", required=False),
     ):
@@ -45,7 +50,12 @@ def _layout_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-@click.group("mig")
+@click.group(
+    "mig",
+    epilog="""\b
+Example:
+  aks-node-agent mig plan MIG3g,MIG2g,MIG1g --gpu h100-80gb""",
+)
 def command() -> None:
     """Plan, show and change the GPUs' MIG partitions.
 
@@ -53,7 +63,13 @@ def command() -> None:
     """
 
 
-@command.command("plan")
+@command.command(
+    "plan",
+    epilog="""\b
+Examples:
+  aks-node-agent mig plan MIG3g,MIG2g,MIG1g --gpu h100-80gb
+  aks-node-agent mig plan --payload payload.json""",
+)
 @_layout_parameters
 @click.option(
     "--gpu",
@@ -80,7 +96,7 @@ def plan(host: Host, /, model: str | None, as_json: bool, **given: str | None) -
     return show_json({**summary, "gpus": gpus})
 
 
-@command.command("show")
+@command.command("show", epilog="Example: aks-node-agent mig show --json | jq .gpus")
 @json_option
 @click.pass_obj
 def show_partitions(host: Host, as_json: bool) -> None:
@@ -98,7 +114,13 @@ def show_partitions(host: Host, as_json: bool) -> None:
         raise found.unreadable[0]
 
 
-@command.command("apply")
+@command.command(
+    "apply",
+    epilog="""\b
+Examples:
+  aks-node-agent mig apply 3g.40gb,2g.20gb,1g.10gb
+  aks-node-agent mig apply --profile MIG1g""",
+)
 @_layout_parameters
 @_force_option
 @json_option
@@ -110,7 +132,7 @@ def apply(host: Host, /, force: bool, as_json: bool, **given: str | None) -> Non
     return _partition(host, layout, force, as_json)
 
 
-@command.command("clear")
+@command.command("clear", epilog="Example: aks-node-agent mig clear")
 @_force_option
 @json_option
 @click.pass_obj

@@ -2,6 +2,9 @@
 
 import json
 import os
+import sys
+from pathlib import Path
+from typing import TextIO
 
 import click
 
@@ -12,7 +15,22 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 
 def show(text: str = "", *, colour: str | None = None, err: bool = False) -> None:
-    click.secho(printable(text), fg=None if os.environ.get("NO_COLOR") else colour, err=err)
+    """click takes the colour out again unless the stream is a terminal."""
+    text = printable(text)
+    if colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        text = click.style(text, colour)
+    try:
+        click.echo(text, err=err)
+    except OSError:
+        if not err:
+            raise
+        discard(sys.stderr)  # A run must not end half way because nobody reads its progress.
+
+
+def discard(stream: TextIO) -> None:
+    """For a stream that cannot be written. Python would complain of it again as it exits."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show_json(value: object) -> None:

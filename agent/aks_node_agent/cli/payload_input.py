@@ -8,7 +8,9 @@ from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.payload.document import Document
 from aks_node_agent.payload.limits import read_bounded
 
-file_argument = click.argument("file", required=False)
+PAYLOAD_FILE = click.Path(allow_dash=True, readable=False)
+"""Lets a shell complete the name, and leaves any complaint to `read_file`."""
+file_argument = click.argument("file", required=False, type=PAYLOAD_FILE)
 from_env_option = click.option(
     "--from-env", is_flag=True, help="Read a CSE command's variables from the environment."
 )

@@ -9,7 +9,7 @@ from aks_node_agent.host.machine import Host
 _POLL_SECONDS = 0.1
 
 
-@click.command()
+@click.command(epilog="Example: aks-node-agent provision-wait | jq -r .Error")
 @click.pass_obj
 def command(host: Host) -> int:
     """Wait for provisioning to end, and print provision.json.

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from aks_node_agent.cli.output import json_option, show, show_json, show_warning
-from aks_node_agent.cli.payload_input import read_file
+from aks_node_agent.cli.payload_input import PAYLOAD_FILE, read_file
 from aks_node_agent.host.typical import SYSTEMS
 
 
@@ -15,7 +15,7 @@ from aks_node_agent.host.typical import SYSTEMS
 Example:
   aks-node-agent render payload.json --out node --os ubuntu-24.04""",
 )
-@click.argument("file")
+@click.argument("file", type=PAYLOAD_FILE)
 @click.option(
     "--out",
     required=True,

@@ -5,7 +5,12 @@ import click
 from aks_node_agent.cli.output import show_json
 
 
-@click.command("schema")
+@click.command(
+    "schema",
+    epilog="""\b
+Example:
+  aks-node-agent schema > aks-node-config.schema.json""",
+)
 @click.option("--json", is_flag=True, expose_value=False, help="The result is always JSON.")
 def command() -> None:
     """Print the JSON Schema of AKSNodeConfig, for editors and producers."""

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from aks_node_agent.cli.output import show
-from aks_node_agent.report.status import Status, describe_drift
+from aks_node_agent.report.status import PhaseStatus, Status, describe_drift
 
 _COLOURS = {
     **dict.fromkeys(("ready", "done"), "green"),
@@ -14,31 +14,61 @@ _COLOURS = {
 
 
 def show_status(status: Status) -> None:
-    code = f" (exit code {status.exit_code})" if status.exit_code else ""
-    retry = ", will try again" if status.will_retry else ""
-    show(f"State:    {status.state}{code}{retry}", colour=_COLOURS.get(status.state))
-    for label, text in (("Payload", status.source), ("Cause", status.error), ("Hint", status.hint)):
-        if text:
-            show(f"{label + ':':<10}{text}")
+    _show_state(status)
+    if status.source:
+        show(f"Payload:  {status.source}")
     if status.phases:
         show()
     for phase in status.phases:
-        seconds = f"{phase.seconds:.1f} s" if phase.state in ("done", "failed") else ""
-        detail = status.activity if phase.state == "running" else phase.detail
-        line = f"  {phase.name:<16}{phase.state:<8}{seconds:>8}  {detail}"
-        show(line.rstrip(), colour=_COLOURS.get(phase.state))
-    _section("GPUs", _gpu_lines(status.gpus))
-    _section("Warnings", status.warnings, "yellow")
-    _section(
-        "Drift (`aks-node-agent apply` repairs it)", [*map(describe_drift, status.drift)], "yellow"
-    )
+        _show_phase(phase, status)
+    show_section("GPUs", _gpu_lines(status.gpus))
+    show_section("Warnings", status.warnings, "yellow")
+    drift = [*map(describe_drift, status.drift)]
+    show_section("Drift (`aks-node-agent apply` repairs it)", drift, "yellow")
 
 
-def _section(title: str, lines: list[str], colour: str | None = None) -> None:
+def show_changes(before: Status, status: Status) -> None:
+    changed = _outcome(before) != _outcome(status)
+    if changed and status.state == "provisioning":
+        _show_state(status)
+    known = {(phase.name, phase.state, phase.started) for phase in before.phases}
+    for phase in status.phases:
+        if phase.state != "pending" and (phase.name, phase.state, phase.started) not in known:
+            _show_phase(phase, status)
+    for warning in status.warnings:
+        if warning not in before.warnings:
+            show(f"  warning: {warning}", colour="yellow")
+    if changed and status.state != "provisioning":
+        _show_state(status)
+
+
+def show_section(title: str, lines: list[str], colour: str | None = None) -> None:
     if lines:
         show(f"\n{title}:")
     for line in lines:
         show(f"  {line}", colour=colour)
+
+
+def _outcome(status: Status) -> tuple[str, str]:
+    return status.state, status.error
+
+
+def _show_state(status: Status) -> None:
+    code = f" (exit code {status.exit_code})" if status.exit_code else ""
+    retry = ", will try again" if status.will_retry else ""
+    show(f"State:    {status.state}{code}{retry}", colour=_COLOURS.get(status.state))
+    for label, text in (("Cause:", status.error), ("Hint:", status.hint)):
+        if text:
+            show(f"{label:<10}{text}")
+
+
+def _show_phase(phase: PhaseStatus, status: Status) -> None:
+    seconds = f"{phase.seconds:.1f} s" if phase.state in ("done", "failed") else ""
+    detail = status.activity if phase.state == "running" else phase.detail
+    if detail == status.error:  # It has a line of its own.
+        detail = ""
+    line = f"  {phase.name:<16}{phase.state:<8}{seconds:>8}  {detail}"
+    show(line.rstrip(), colour=_COLOURS.get(phase.state))
 
 
 def _gpu_lines(gpus: list[dict[str, Any]]) -> list[str]:

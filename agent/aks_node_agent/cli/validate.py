@@ -10,7 +10,13 @@ from aks_node_agent.config.failure import ExitCode
 from aks_node_agent.payload.findings import BadPayload, Finding
 
 
-@click.command("validate")
+@click.command(
+    "validate",
+    epilog="""\b
+Examples:
+  aks-node-agent validate payload.json
+  aks-node-agent validate --strict --json - < custom-data.txt""",
+)
 @file_argument
 @from_env_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")

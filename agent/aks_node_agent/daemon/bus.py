@@ -16,6 +16,10 @@ _FIRST_PAUSE_MS = 100
 _LONGEST_PAUSE_MS = 5000
 
 
+def system_bus_address() -> str:
+    return os.environ.get("DBUS_SYSTEM_BUS_ADDRESS", _SYSTEM_BUS)
+
+
 class BusService:
     """Provisioning never waits for this: in early boot, connecting to the bus can hang."""
 
@@ -68,7 +72,7 @@ class BusService:
 
         try:
             # Not SystemBus(): that is shared, cannot reconnect, and ends the process with the bus.
-            bus = pydbus.connect(os.environ.get("DBUS_SYSTEM_BUS_ADDRESS", _SYSTEM_BUS))
+            bus = pydbus.connect(system_bus_address())
             self._held = [bus, bus.register_object(PATH, self._object, None)]
             self._held.append(bus.request_name(NAME, allow_replacement=False))
         except (GLib.Error, RuntimeError) as error:

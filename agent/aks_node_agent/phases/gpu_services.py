@@ -47,7 +47,7 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     yield _exporter_settings()
     yield RELOAD_UNITS
     packages = (advertiser.value, *_MONITORING_PACKAGES)
-    yield _CachedPackages(packages, retry=NETWORK, code=ExitCode.MANAGED_GPU_PACKAGE_INSTALL)
+    yield CachedPackages(packages, retry=NETWORK, code=ExitCode.MANAGED_GPU_PACKAGE_INSTALL)
     if advertiser is Advertiser.DEVICE_PLUGIN:
         yield Unit(
             units.DEVICE_PLUGIN,
@@ -115,7 +115,7 @@ class _Withdrawn(Stopped):
 
 
 @dataclass(frozen=True)
-class _CachedPackages(Step):
+class CachedPackages(Step):
     """Installed in any version; those that are not come from the image's download cache."""
 
     names: tuple[str, ...]
@@ -130,12 +130,12 @@ class _CachedPackages(Step):
             return None
 
         def install() -> None:
-            packages.install_files(*(_cached_file(host, name) for name in missing))
+            packages.install_files(*(cached_file(host, name) for name in missing))
 
         return Change(f"install {', '.join(missing)}", install)
 
 
-def _cached_file(host: Host, package: str) -> str:
+def cached_file(host: Host, package: str) -> str:
     directory = f"/opt/{package}/downloads"
     if not (files := host.files.glob(f"{directory}/{package}[-_][0-9]*")):
         raise Failure(

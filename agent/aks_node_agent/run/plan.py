@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from aks_node_agent.config.redaction import Redactor
 from aks_node_agent.host.machine import Host
 from aks_node_agent.run.enforce import host_for
 from aks_node_agent.run.identity import is_live
 from aks_node_agent.run.preview import preview
 from aks_node_agent.run.request import Request, resolve
+from aks_node_agent.run.scrub import Scrubber
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Entry:
 
 
 def plan(host: Host, request: Request) -> list[Entry]:
-    redact, warn = Redactor(), host.warn
+    redact, warn = Scrubber(host), host.warn
     host = replace(host, warn=lambda text: warn(redact(text)))
     assignment = resolve(host, request, redact)
     live = is_live(host)

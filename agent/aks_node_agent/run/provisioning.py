@@ -17,8 +17,10 @@ from aks_node_agent.report.cluster import tell_cluster
 from aks_node_agent.report.history import keep_run
 from aks_node_agent.report.log_collector import collect_logs
 from aks_node_agent.report.reporter import Reporter, Watcher
+from aks_node_agent.report.timeline import keep_timeline
 from aks_node_agent.run import accepted
 from aks_node_agent.run.accepted import Assignment
+from aks_node_agent.run.bundle import leave_failure_bundle
 from aks_node_agent.run.enforce import Enforcement, host_for, time_for_verdict
 from aks_node_agent.run.hotfixes import hotfix_warnings
 from aks_node_agent.run.identity import claim_machine, is_live, leave_captured_image_behind
@@ -26,6 +28,7 @@ from aks_node_agent.run.preview import protect_workloads
 from aks_node_agent.run.request import Request, resolve
 
 _LOCK_PATIENCE = 1200
+_BUNDLE_SHARE = 1 / 8
 _COLLECTOR_SHARE = 0.75
 _PHASE_NAMES = tuple(phase.name for phase in PHASES)
 # A unit that a change broke is never worth waiting for, though its failure counts as transient.
@@ -109,6 +112,9 @@ def enforce(
         if previous and failure.code == ExitCode.REBOOT_REQUIRED:
             outcome = replace(outcome, state="degraded")
     outcome = _conclude(reporter, outcome, marker, time_for_verdict(assignment.config))
+    was_a_node = previous and not previous.config.pre_provision_only
+    if outcome.state in ("ready", "degraded") and not was_a_node:
+        keep_timeline(host, reporter.status)
     if outcome.state != "reboot-pending":
         tell_cluster(host_for(host, assignment.config), reporter.status)
     return outcome
@@ -132,6 +138,10 @@ def _conclude(
     host = reporter.host
     same_verdict = verdict.recorded_exit_code(host) == 0 == outcome.exit_code
     with reporter.concluding(outcome):
+        if outcome.state == "failed":
+            # First, since the VM may be deleted at the verdict; and nothing may hold that back.
+            with contextlib.suppress(Failure), explained():
+                leave_failure_bundle(host.within(seconds * _BUNDLE_SHARE), reporter.status)
         if outcome.exit_code and not host.files.exists(marker):
             collect_logs(host, seconds * _COLLECTOR_SHARE)
         if reporter.changes or not (same_verdict and host.files.exists(marker)):

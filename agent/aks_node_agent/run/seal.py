@@ -11,11 +11,12 @@ from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
 from aks_node_agent.payload.sources import CUSTOM_DATA_FILES
-from aks_node_agent.report import guest_events, log_collector
+from aks_node_agent.report import guest_events, log_collector, timeline
 from aks_node_agent.report.history import run_records
 from aks_node_agent.report.reporter import PROVISION_LOG
 from aks_node_agent.report.status import status_path
 from aks_node_agent.run import accepted, identity, switch
+from aks_node_agent.run.bundle import failure_bundles
 from aks_node_agent.run.first_run import DAEMON
 from aks_node_agent.steps.claims import undo
 
@@ -55,7 +56,7 @@ def seal(host: Host, *, force: bool) -> list[str]:
 
 def _forget_vm(host: Host) -> list[str]:
     identity.retire_kubelet(host)
-    cleared = [*_remove_secrets(host), *_remove(host, _leftovers(host))]
+    cleared = [*_remove_secrets(host), *_remove(host, leftovers(host))]
     if identity.saved_identity(host):
         # To the next boot this is a captured disk, so it distrusts the custom data on it.
         identity.Identity(_NO_VM, claimed=False).save(host)
@@ -92,10 +93,12 @@ def _is_secret(host: Host, claim: Claim, redact: Redactor) -> bool:
     return private or redact.finds_secret(host.files.text(claim.target))
 
 
-def _leftovers(host: Host) -> Iterator[str]:
+def leftovers(host: Host) -> Iterator[str]:
     yield from identity.traces_of_vm(host)
     yield from identity.DELIVERED_FILES
     yield from host.files.glob(f"{guest_events.DIRECTORY}/*.json")
     yield from (PROVISION_LOG, log_collector.LOG_LINK, log_collector.OUTPUT)
     yield from (store.record_path(host, record) for record in run_records(host))
+    yield store.record_path(host, timeline.RECORD)
+    yield from failure_bundles(host)
     yield from host.files.glob(f"{host.settings.state_dir}/*.damaged")

@@ -64,7 +64,7 @@ class InstallerImage(Driver):
             # The container outlives a killed `ctr`, and each of these parts blocks a new one.
             for removal in ("tasks delete --force", "containers delete", "snapshots remove"):
                 _ctr(host, *removal.split(), _CONTAINER, check=False)
-        image = self._cached(host) or self._pull(host)
+        image = self.cached_image(host) or self._pull(host)
         options = ["--privileged", "--rm", "--net-host", "--with-ns=pid:/proc/1/ns/pid"]
         for source, target in _SHARED_DIRECTORIES.items():
             host.files.make_directory(source)
@@ -81,10 +81,10 @@ class InstallerImage(Driver):
             )
 
     def tidy(self, host: Host) -> None:
-        if image := self._cached(host):
+        if image := self.cached_image(host):
             _ctr(host, "images", "remove", image, check=False)
 
-    def _cached(self, host: Host) -> str:
+    def cached_image(self, host: Host) -> str:
         """The newest installer that containerd holds and the payload allows."""
         repositories = {self._repository(_MCR), self._repository(self.registry)}
         fitting = {}

@@ -30,7 +30,7 @@ def preflight(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     private = ".privatelink." in config.api_server_config.api_server_name
     yield Check(
         "api-server",
-        lambda host: _reach_api_server(host, config),
+        lambda host: reach_api_server(ApiServer(host, credentials.cluster_entry(config))),
         retry=_NEW_PRIVATE_CLUSTER if private else _NEW_CLUSTER,
         code=ExitCode.API_SERVER_CONNECTION,
     )
@@ -45,11 +45,16 @@ def preflight(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         )
 
 
+def outbound_url(config: NodeConfig) -> str:
+    found = re.search(r"https?://[^\s'\";|&()]+", _without_proxy(config.outbound_command))
+    return found[0] if found else ""
+
+
 def _outbound(config: NodeConfig) -> Iterator[Item]:
-    if found := re.search(r"https?://[^\s'\";|&()]+", _without_proxy(config.outbound_command)):
+    if url := outbound_url(config):
         yield Check(
             "outbound",
-            lambda host: _reach(host, found[0]),
+            lambda host: _reach(host, url),
             retry=_OUTBOUND,
             code=ExitCode.OUTBOUND_CONNECTION,
         )
@@ -77,11 +82,12 @@ def _reach(host: Host, url: str) -> None:
         ) from failure
 
 
-def _reach_api_server(host: Host, config: NodeConfig) -> None:
+def reach_api_server(server: ApiServer) -> None:
     try:
-        ApiServer(host, credentials.cluster_entry(config)).status("/version")
+        server.status("/version")
     except http.NameUnknown as failure:
-        resolvers = re.findall(r"^nameserver\s+(\S+)", host.files.text("/etc/resolv.conf"), re.M)
+        settings = server.host.files.text("/etc/resolv.conf")
+        resolvers = re.findall(r"^nameserver\s+(\S+)", settings, re.M)
         azure = resolvers[:1] == [_AZURE_DNS]
         raise Failure(
             f"the API server's name {failure.cause}",
@@ -90,7 +96,7 @@ def _reach_api_server(host: Host, config: NodeConfig) -> None:
             transient=True,
         ) from failure
     except http.Untrusted as failure:
-        raise Failure(
+        raise http.Untrusted(
             f"the API server does not match the cluster's CA: {failure.cause}",
             hint="Check kubernetes_ca_cert and api_server_name, and that no proxy opens this TLS.",
             transient=failure.transient,

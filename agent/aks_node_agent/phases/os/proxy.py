@@ -3,6 +3,7 @@
 import shlex
 import string
 from collections.abc import Iterator
+from dataclasses import replace
 from urllib.parse import quote
 
 from aks_node_agent.config.model import NodeConfig
@@ -25,13 +26,13 @@ def proxy(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     lines = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
     yield Lines("/etc/environment", tuple(lines))
     assignments = [assignment(name, value) for name, value in variables.items()]
+    secret = any("@" in value for value in variables.values())
+    mode = 0o600 if secret else 0o644
     yield File(
-        _FOR_UNITS,
-        unit_text({"Manager": {"DefaultEnvironment": assignments}}),
-        secret=any("@" in value for value in variables.values()),
+        _FOR_UNITS, unit_text({"Manager": {"DefaultEnvironment": assignments}}), mode, secret
     )
     if facts.distro.apt:
-        yield conf_file("/etc/apt/apt.conf.d/95proxy", _apt_settings(variables))
+        yield replace(conf_file("/etc/apt/apt.conf.d/95proxy", _apt_settings(variables)), mode=mode)
 
 
 def _apt_settings(variables: dict[str, str]) -> Iterator[str]:

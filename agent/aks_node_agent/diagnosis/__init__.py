@@ -1,0 +1,1 @@
+"""What the commands that only look at a node find out: doctor, blame and status."""

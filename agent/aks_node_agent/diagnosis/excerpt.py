@@ -1,0 +1,41 @@
+"""The few log lines that bear on a failure."""
+
+import re
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.host.journal import OWN_LINES, gpu_driver_lines, read_journal
+from aks_node_agent.host.machine import Host
+from aks_node_agent.report.status import Status
+from aks_node_agent.run.scrub import Scrubber
+
+_SHOWN = 6
+_SEARCHED = 300  # A usage text or a stack dump may follow the error.
+_LONGEST_LINE = 300
+_TROUBLE = re.compile(r"^[EF]\d{4} |level=(error|fatal)|^(Error|panic): |\[(ERROR|FATAL)\]")
+
+
+def log_excerpt(host: Host, status: Status) -> tuple[str, list[str]]:
+    """Whose log it is, and its lines: the one that the hint points to, or else the agent's own."""
+    try:
+        owner, lines = _relevant(host, status)
+        # Whoever may read the journal but not the payload has no way to hide its secrets.
+        scrub = Scrubber(host)
+    except (Failure, PermissionError):
+        return "", []
+    distinct = dict.fromkeys(
+        scrub(line)[:_LONGEST_LINE] for line in reversed(lines) if line.strip()
+    )
+    return owner, list(distinct)[:_SHOWN][::-1]
+
+
+def _relevant(host: Host, status: Status) -> tuple[str, list[str]]:
+    if named := re.search(r"`journalctl -u ([\w@-]+)", status.hint):
+        unit = f"{named[1]}.service"
+        lines = read_journal(host, f"_SYSTEMD_UNIT={unit}", lines=_SEARCHED, output="cat")
+        if lines:
+            return unit, list(filter(_TROUBLE.search, lines)) or lines
+    if re.search("NVRM|dmesg", status.hint) and (lines := gpu_driver_lines(host)):
+        return "the GPU driver", lines
+    phases = [f"PHASE={phase.name}" for phase in status.phases if phase.state == "failed"]
+    lines = read_journal(host, *phases, OWN_LINES, lines=_SEARCHED, output="cat")
+    return "the agent", [line for line in lines if status.error not in line]
