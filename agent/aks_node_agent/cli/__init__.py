@@ -111,6 +111,7 @@ def invoke(arguments: list[str], host: object = None) -> int:
 
 
 def main() -> None:
+    os.umask(0o022)  # for the programs that we run, whose files the whole node needs
     # structlog imports rich wherever it is installed, as on Ubuntu 24.04: 70 modules for nothing.
     sys.modules["rich"] = None  # type: ignore[assignment]
     sys.exit(invoke(sys.argv[1:]))

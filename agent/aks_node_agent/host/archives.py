@@ -5,7 +5,6 @@ archive cannot choose where anything is written.
 """
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -13,6 +12,9 @@ from typing import IO
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.commands import CommandFailed
 from aks_node_agent.host.machine import Host
+
+# Not /tmp, which may be a small tmpfs. One name, so that what a killed run left is cleared away.
+_SCRATCH = "/var/cache/aks-node-agent/unpacked"
 
 Members = Iterator[tuple[str, IO[bytes]]]
 
@@ -29,10 +31,13 @@ def members(host: Host, path: str) -> Iterator[Members]:
     if real.is_dir():
         yield _in_directory(real)
     elif real.suffix in (".deb", ".rpm"):
-        # /tmp may be a small tmpfs.
-        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".unpacked-") as scratch:
-            _unpack_package(host, path, scratch)
-            yield _in_directory(Path(scratch))
+        host.files.remove_tree(_SCRATCH)
+        host.files.make_directory(_SCRATCH, 0o700)
+        try:
+            _unpack_package(host, path, str(host.files.path(_SCRATCH)))
+            yield _in_directory(host.files.path(_SCRATCH))
+        finally:
+            host.files.remove_tree(_SCRATCH)
     else:
         with _in_tar(real, path) as found:
             yield found

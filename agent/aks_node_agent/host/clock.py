@@ -1,6 +1,10 @@
 """Time for waits and deadlines, which a change of the wall clock does not move."""
 
+import contextlib
+import os
+import select
 import time
+import weakref
 
 
 class Clock:
@@ -9,3 +13,23 @@ class Clock:
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+
+class Flag:
+    """Like threading.Event, whose timeout follows the wall clock before Python 3.11."""
+
+    def __init__(self) -> None:
+        self._counter = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._counter).atexit = False
+
+    def set(self) -> None:
+        os.eventfd_write(self._counter, 1)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._counter)
+
+    def wait(self, seconds: float | None) -> bool:
+        poller = select.poll()
+        poller.register(self._counter, select.POLLIN)
+        return bool(poller.poll(None if seconds is None else max(seconds, 0) * 1000))

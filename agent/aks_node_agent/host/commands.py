@@ -1,10 +1,11 @@
 """Runs programs from argument lists, never through a shell, and always with a time limit."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from aks_node_agent.config.failure import Failure
 
 # The same for the daemon and for an operator's `apply`, whatever their own PATH holds.
 SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin"
+_EXIT_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,15 @@ def run_process(command: Command) -> Result:
         )
     except FileNotFoundError as error:
         raise ProgramMissing(command.argv[0]) from error
-    with process:
-        try:
+    try:
+        with _dying_with_us(process.pid):
             stdout, stderr = process.communicate(command.stdin, timeout=command.timeout)
-        except subprocess.TimeoutExpired as error:
-            cause = f"{_name(command.argv)} did not finish within {command.timeout:.0f} s"
-            raise Failure(cause, transient=True) from error
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+    except subprocess.TimeoutExpired as error:
+        cause = f"{_name(command.argv)} did not finish within {command.timeout:.0f} s"
+        raise Failure(cause, transient=True) from error
+    finally:
+        if process.returncode is None:
+            _end(process)
     return Result(process.returncode, stdout, stderr)
 
 
@@ -92,6 +93,37 @@ def replace_process(argv: tuple[str, ...], environment: Mapping[str, str]) -> No
         os.execvpe(argv[0], argv, environment)
     except OSError as error:
         raise Failure(f"cannot run {argv[0]}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _dying_with_us(group: int) -> Iterator[None]:
+    """Has the kernel kill a process group if we die inside the block, even by SIGKILL.
+
+    An asynchronous pipe signals its owner when the other end closes. PR_SET_PDEATHSIG would miss
+    grandchildren, and would need a slow fork that is unsafe beside threads.
+    """
+    ends = os.pipe()
+    try:
+        for end in ends:  # both, since either may be closed first
+            with contextlib.suppress(ProcessLookupError):
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        yield
+    finally:
+        for end in ends:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        for end in ends:
+            os.close(end)
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+        pipe.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel: abandon it
+        process.wait(_EXIT_SECONDS)
 
 
 def _name(argv: tuple[str, ...]) -> str:

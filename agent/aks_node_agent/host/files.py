@@ -1,6 +1,7 @@
 """The machine's files, under a root directory. Every write is atomic and durable."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import stat
@@ -97,32 +98,32 @@ class Files:
 
     def write_in_place(self, name: str, text: str) -> None:
         """For /proc and /sys, whose files cannot be replaced."""
-        self.path(name).write_text(text)
+        flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW
+        with os.fdopen(os.open(self._reach(name), flags), "wb", buffering=0) as file:
+            file.write(as_bytes(text))
 
     def append(self, name: str, text: str, mode: int = 0o640) -> None:
         """For logs and consoles: neither atomic nor durable, and it never waits."""
-        path = self.path(name)
-        _make_parents(path)
+        path = self._reach(name, make_parents=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         with os.fdopen(os.open(path, flags, mode), "wb", buffering=0) as file:
             file.write(as_bytes(text))
 
     def make_directory(self, name: str, mode: int = 0o755) -> None:
-        path = self.path(name)
-        _make_parents(path)
+        path = self._reach(name, make_parents=True)
         path.mkdir(mode, exist_ok=True)
+        _refuse_if_planted(path)
         path.chmod(mode)
         _sync(path.parent)
 
     def rename(self, name: str, new_name: str) -> None:
-        target = self.path(new_name)
-        _make_parents(target)
-        self.path(name).replace(target)
+        target = self._reach(new_name, make_parents=True)
+        self._reach(name).replace(target)
         _sync(target.parent)
 
     def remove(self, name: str) -> None:
-        path = self.path(name)
         with contextlib.suppress(*_ABSENT):
+            path = self._reach(name)
             path.unlink()
             _sync(path.parent)
 
@@ -130,12 +131,37 @@ class Files:
         import shutil
 
         with contextlib.suppress(*_ABSENT):
-            shutil.rmtree(self.path(name))
+            shutil.rmtree(self._reach(name))
+
+    def flush(self) -> None:
+        """Makes durable what other programs wrote. Call it before recording their work as done."""
+        import ctypes
+
+        # Not os.sync(), which would also wait for every pod's volumes.
+        libc = ctypes.CDLL(None, use_errno=True)
+        descriptor = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if libc.syncfs(descriptor):
+                raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        finally:
+            os.close(descriptor)
+
+    def _reach(self, name: str, *, make_parents: bool = False) -> Path:
+        """The path of something to change, unless another user's link lies on the way to it."""
+        path, directory = self.path(name), str(self.root)
+        for part in path.parts[len(self.root.parts) : -1]:
+            directory = f"{directory.rstrip('/')}/{part}"
+            try:
+                _refuse_if_planted(directory)
+            except FileNotFoundError:
+                if not make_parents:
+                    raise
+                _make_parent(Path(directory))
+        return path
 
     @contextlib.contextmanager
     def _staged(self, name: str) -> Iterator[Path]:
-        path = self.path(name)
-        _make_parents(path)
+        path = self._reach(name, make_parents=True)
         # A fixed name, so that the next attempt clears away what a killed one left.
         staged = path.with_name(f".{path.name}.aks-new")
         staged.unlink(missing_ok=True)
@@ -151,12 +177,19 @@ def as_bytes(content: bytes | str) -> bytes:
     return content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
 
 
-def _make_parents(path: Path) -> None:
-    for parent in reversed(path.parents):
-        if not parent.exists():
-            parent.mkdir(exist_ok=True)
-            parent.chmod(0o755)  # whatever the caller's umask is
-            _sync(parent.parent)
+def _refuse_if_planted(path: Path | str) -> None:
+    """Root's own links, such as /var/run and /lib, are part of the OS."""
+    found = os.lstat(path)
+    if stat.S_ISLNK(found.st_mode) and found.st_uid not in (0, os.geteuid()):
+        raise OSError(
+            errno.ELOOP, f"{path} is a link of user {found.st_uid}, so it is not followed"
+        )
+
+
+def _make_parent(directory: Path) -> None:
+    directory.mkdir(0o755, parents=True, exist_ok=True)
+    directory.chmod(0o755)  # whatever the caller's umask is
+    _sync(directory.parent)
 
 
 def _sync(directory: Path) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import ipaddress
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import urlsplit
 
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.host import bounded
 from aks_node_agent.host.distros import distro_of
 from aks_node_agent.host.machine import Host
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     import requests
 
 _SILENCE_SECONDS = 15
+_ANSWER_SECONDS = 45
+_DOWNLOAD_SECONDS = 600
 _MOST_REDIRECTS = 10
 _PROGRESS_SECONDS = 2
 _NOT_YET_VALID = 9  # OpenSSL's code, which a clock that is still being set can cause
@@ -57,7 +61,13 @@ def file_name(url: str) -> str:
 
 @contextlib.contextmanager
 def request(
-    host: Host, method: str, url: str, *, direct: bool = False, **options: Any
+    host: Host,
+    method: str,
+    url: str,
+    *,
+    direct: bool = False,
+    body_seconds: float = _ANSWER_SECONDS,
+    **options: Any,
 ) -> Iterator["requests.Response"]:
     """One exchange, whatever its status. `options` are those of `requests`.
 
@@ -74,23 +84,44 @@ def request(
     options |= {"proxies": {"all": proxy} if proxy else {}, "timeout": host.limit(_SILENCE_SECONDS)}
     with requests.Session() as session:
         session.trust_env = False
+        send = partial(session.request, method, url, stream=True, allow_redirects=False, **options)
         try:
-            with session.request(method, url, stream=True, allow_redirects=False, **options) as got:
-                yield got
-        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
+            with bounded.within(host.limit(_ANSWER_SECONDS), send) as got:
+                got.raw.enforce_content_length = True  # not the default in urllib3 1.x
+                with _ending_within(min(body_seconds, host.time_left), got):
+                    yield got
+        except (
+            requests.RequestException,
+            urllib3.exceptions.HTTPError,
+            ValueError,
+            TimeoutError,
+        ) as error:
             raise _explained(error, url, proxy) from error
+
+
+def _ending_within(
+    seconds: float, response: "requests.Response"
+) -> contextlib.AbstractContextManager[None]:
+    if response.raw.closed:  # the body of a redirect has been read already
+        return contextlib.nullcontext()
+    return bounded.cut_off(response.raw.fileno(), seconds)
 
 
 def download(host: Host, url: str, path: str) -> None:
     """The file appears at `path` only when all of it has arrived."""
-    name = file_name(url)
+    with host.files.replacing(path) as file:
+        _fetch(host, url, file)
+
+
+def _fetch(host: Host, url: str, file: BinaryIO) -> None:
+    name, as_is = file_name(url), {"Accept-Encoding": "identity"}
     for _ in range(_MOST_REDIRECTS):
         # By hand, since the next host may be on the other side of no_proxy.
-        with request(host, "GET", url, headers={"Accept-Encoding": "identity"}) as response:
+        with request(host, "GET", url, headers=as_is, body_seconds=_DOWNLOAD_SECONDS) as response:
             if response.next:
                 url = str(response.next.url)
             elif (status := response.status_code) == 200:
-                return _save(host, response, path, f"{name} from {server_of(url)}")
+                return _save(host, response, file, f"{name} from {server_of(url)}")
             else:
                 cause = f"{server_of(url)} answered HTTP {status} for {name}"
                 raise Failure(cause, transient=may_pass(status))
@@ -101,30 +132,28 @@ def may_pass(status: int) -> bool:
     return status >= 500 or status in (408, 429)
 
 
-def _save(host: Host, response: "requests.Response", path: str, what: str) -> None:
+def _save(host: Host, response: "requests.Response", file: BinaryIO, what: str) -> None:
     length = response.headers.get("Content-Length", "")
     size = int(length) if length.isdecimal() else 0
     total = f" of {size / 1e6:.0f}" if size else ""
     told = host.clock.now()
     host.progress(f"download {what}")
-    with host.files.replacing(path) as file:
-        for block in response.iter_content(1 << 16):
-            file.write(block)
-            if host.time_left <= 0:
-                raise Failure(f"the time ran out in the download of {what}", transient=True)
-            if host.clock.now() - told >= _PROGRESS_SECONDS:
-                told = host.clock.now()
-                host.progress(f"download {what}: {file.tell() / 1e6:.0f}{total} MB")
-        if response.raw.tell() < size:  # urllib3 1.x does not notice.
-            raise Failure(f"the download of {what} was cut short", transient=True)
+    for block in response.iter_content(1 << 16):
+        file.write(block)
+        if host.time_left <= 0:
+            raise Failure(f"the time ran out in the download of {what}", transient=True)
+        if host.clock.now() - told >= _PROGRESS_SECONDS:
+            told = host.clock.now()
+            host.progress(f"download {what}: {file.tell() / 1e6:.0f}{total} MB")
 
 
 def _explained(error: BaseException, url: str, proxy: str) -> Failure:
     import socket
     import ssl
+    from http.client import IncompleteRead
 
     root = error
-    while deeper := root.__cause__ or root.__context__:
+    while not isinstance(root, TimeoutError) and (deeper := root.__cause__ or root.__context__):
         root = deeper
     server = server_of(url) + (f" through the proxy {server_of(proxy)}" if proxy else "")
     if isinstance(root, ssl.SSLCertVerificationError):
@@ -139,6 +168,8 @@ def _explained(error: BaseException, url: str, proxy: str) -> Failure:
         reason = f"{name} does not resolve"
     elif isinstance(root, TimeoutError):
         reason = "no answer in time"
+    elif isinstance(root, IncompleteRead):
+        reason = "the answer was cut short"
     else:
         reason = getattr(root, "strerror", None) or str(root)
     return Failure(f"the connection to {server} failed: {reason}", transient=True)

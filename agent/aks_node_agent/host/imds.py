@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.host import http
 from aks_node_agent.host.machine import Host
 
 AZURE_URL = "http://169.254.169.254"
@@ -129,26 +130,20 @@ def _fetch(host: Host, path: str, *, optional: bool) -> bytes:
 
 
 def _get(host: Host, path: str, optional: bool) -> bytes:
-    import requests
-
     if host.time_left <= 0:
         raise _NotYet("the time ran out")
+    # IMDS refuses what came through a proxy.
+    options: dict[str, Any] = {"direct": True, "verify": True, "headers": {"Metadata": "true"}}
     try:
-        with requests.Session() as session:
-            session.trust_env = False  # IMDS refuses what came through a proxy.
-            response = session.get(
-                address(host) + path,
-                headers={"Metadata": "true"},
-                timeout=host.limit(_REQUEST_TIMEOUT),
-                allow_redirects=False,
-            )
-    except ValueError as error:
-        raise _failure(host, "that is not an http URL") from error
-    except requests.RequestException as error:
-        timed_out = isinstance(error, requests.Timeout)
-        raise _NotYet("it does not answer" if timed_out else "the connection failed") from error
-    if response.status_code == 200 and (response.content or optional):
-        return response.content
+        url = address(host) + path
+        with http.request(host.within(_REQUEST_TIMEOUT), "GET", url, **options) as response:
+            content = response.content
+    except Failure as failure:
+        if isinstance(failure.__cause__, ValueError):
+            raise _failure(host, "that is not an http URL") from failure
+        raise _NotYet(failure.cause.rpartition(" failed: ")[2]) from failure
+    if response.status_code == 200 and (content or optional):
+        return content
     if response.status_code == 404 and optional:
         return b""
     if response.status_code == 200:

@@ -2,12 +2,11 @@
 
 import base64
 import contextlib
+import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
 
 from aks_node_agent.config.failure import Failure
@@ -78,9 +77,9 @@ class ApiServer:
         headers = {"Content-Type": content_type, "User-Agent": _COMPONENT}
         if token := self.fields.get("token"):
             headers["Authorization"] = f"Bearer {token}"
-        with tempfile.TemporaryDirectory() as scratch:
+        with contextlib.ExitStack() as opened:
             authority, certificate, key = (
-                self._file(name, Path(scratch))
+                self._file(name, opened)
                 for name in ("certificate-authority", "client-certificate", "client-key")
             )
             options: dict[str, Any] = {"verify": authority} if authority else {}
@@ -90,11 +89,12 @@ class ApiServer:
             with http.request(self.host, method, url, headers=headers, json=body, **options) as got:
                 yield got
 
-    def _file(self, name: str, scratch: Path) -> str | None:
-        """`ssl` reads certificates and keys only from files."""
+    def _file(self, name: str, opened: contextlib.ExitStack) -> str | None:
+        """`ssl` reads certificates and keys only from files. One in memory leaves no key behind."""
         if data := self.fields.get(f"{name}-data"):
-            (scratch / name).write_bytes(base64.b64decode(data))
-            return str(scratch / name)
+            opened.callback(os.close, descriptor := os.memfd_create(name))
+            os.write(descriptor, base64.b64decode(data))
+            return f"/proc/self/fd/{descriptor}"
         if not (path := self.fields.get(name)):
             return None
         if not self.host.files.exists(path):

@@ -33,8 +33,9 @@ def locked(host: Host, name: Literal["run", "mig"], *, wait: float) -> Iterator[
                 host.progress(f"waiting for {holder}")
                 announced = True
             waiting.sleep(_POLL_SECONDS)
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, b"%d\n" % os.getpid())
+        with contextlib.suppress(OSError):  # the name is a courtesy, and /run may be full
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, b"%d\n" % os.getpid())
         yield
     finally:
         os.close(descriptor)

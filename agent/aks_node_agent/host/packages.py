@@ -9,7 +9,7 @@ from aks_node_agent.host.commands import CommandFailed, Result
 from aks_node_agent.host.distros import distro_of
 from aks_node_agent.host.machine import Host
 
-_INSTALL_SECONDS = 900
+_INSTALL_SECONDS = 600
 _UNKNOWN_PACKAGE = re.compile(
     r"^(?:E: (?:Unable to locate package|Package .* has no installation candidate|Version .* found)"
     r"|Error: Unable to find a match).*",
@@ -56,6 +56,7 @@ class Packages(ABC):
     def _run(self, *argv: str, check: bool = True) -> Result:
         quiet = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
         result = self.host.run(*argv, timeout=_INSTALL_SECONDS, check=False, environment=quiet)
+        self.host.files.flush()  # rpm records a package as installed with its files unwritten
         if check and not result.ok:
             if unknown := _UNKNOWN_PACKAGE.search(result.stderr):
                 raise PackageUnknown(unknown[0].partition(": ")[2], hint="Add it to the image.")

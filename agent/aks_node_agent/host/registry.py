@@ -3,6 +3,7 @@
 import contextlib
 import re
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlencode
 
 from aks_node_agent.config.failure import ExitCode, Failure
@@ -105,7 +106,7 @@ def _refresh_token(host: Host, identity: Identity, access_token: str) -> str:
 
 
 def _token(
-    host: Host, code: ExitCode, method: str, url: str, *, direct: bool = False, **options: object
+    host: Host, code: ExitCode, method: str, url: str, *, direct: bool = False, **options: Any
 ) -> tuple[int, str]:
     """The status, and the token that a GET (access) or a POST (refresh) gave, if any."""
     name = "access_token" if method == "GET" else "refresh_token"

@@ -29,6 +29,7 @@ class Once(Step):
 
         def run() -> None:
             self.action(host)
+            host.files.flush()
             host.files.write(stamp, digest, 0o600)
 
         return Change(self.summary, run)

@@ -119,6 +119,7 @@ class InRegistry(_Fetched):
         host.progress(f"pull {self.reference}")
         options = [f"--output={directory}", *[f"--platform={self.platform}"] * bool(self.platform)]
         registry.oras(host, "pull", self.reference, *options, identity=self.identity)
+        host.files.flush()
 
 
 @dataclass(frozen=True)

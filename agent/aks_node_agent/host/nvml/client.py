@@ -7,10 +7,10 @@ import pickle
 import subprocess
 import sys
 import threading
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.host.clock import Flag
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.nvml.model import Gpu, Instance, NvmlError, Placement, Status
 
@@ -21,6 +21,16 @@ _EXIT_SECONDS = 2
 
 Answer = tuple[int, Any]
 """A status, and the result or what went wrong."""
+
+
+class _Awaited:
+    def __init__(self, seconds: float) -> None:
+        self.answer: Answer = Status.HUNG, f"NVML did not answer within {seconds:.3g} s"
+        self.arrived = Flag()
+
+    def put(self, answer: Answer) -> None:
+        self.answer = answer
+        self.arrived.set()
 
 
 class _Child:
@@ -37,7 +47,7 @@ class _Child:
         self.usable = True
         self._lock = threading.Lock()
         self._tickets = itertools.count()
-        self._waiting: dict[int, SimpleQueue[Answer]] = {}
+        self._waiting: dict[int, _Awaited] = {}
         self._ended: Answer | None = None
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -47,14 +57,13 @@ class _Child:
             if self._ended:
                 return self._ended
             ticket = next(self._tickets)
-            answer = self._waiting[ticket] = SimpleQueue()
+            awaited = self._waiting[ticket] = _Awaited(seconds)
             with contextlib.suppress(BrokenPipeError):  # the listener reports its death
                 os.write(self._process.stdin.fileno(), pickle.dumps((ticket, function, arguments)))
         try:
-            return answer.get(timeout=seconds)
-        except Empty:
-            self.usable = False
-            return Status.HUNG, f"NVML did not answer within {seconds:.3g} s"
+            if not awaited.arrived.wait(seconds):
+                self.usable = False
+            return awaited.answer
         finally:
             with self._lock:
                 del self._waiting[ticket]

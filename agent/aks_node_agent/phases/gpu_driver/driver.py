@@ -38,6 +38,7 @@ class Installation:
     kind: str
     version: str
     finished: bool
+    tidied: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,8 @@ class Driver(Step):
                 lambda: self._install(host, last),
                 disruption=loss_of_driver(host, "replaced"),
             )
+        if last and not last.tidied:
+            return Change("remove the driver's installer", lambda: self._finish(host, last))
         if not is_loaded(host):
             return Change("load the NVIDIA driver", lambda: self._load_or_install(host, last))
         return None
@@ -100,8 +103,14 @@ class Driver(Step):
             stop_clients(host)
         self.install(host, interrupted=last is not None and not last.finished)
         host.run("ldconfig")
-        store.save(host, _RECORD, asdict(replace(begun, finished=True)))
+        host.files.flush()
+        finished = replace(begun, finished=True, tidied=False)
+        store.save(host, _RECORD, asdict(finished))
+        self._finish(host, finished)
+
+    def _finish(self, host: Host, installation: Installation) -> None:
         self.tidy(host)
+        store.save(host, _RECORD, asdict(replace(installation, tidied=True)))
         host.run(*LOAD)
 
 

@@ -82,6 +82,7 @@ def _rebuild(host: Host, distro: Distro, through_unit: bool) -> None:
         systemd.job("restart", _IMAGE_UPDATER, timeout=300)
     else:
         host.run(*distro.update_trust, timeout=300)
+    host.files.flush()
 
 
 def _find(host: Host, distro: Distro, wanted: dict[str, Base64]) -> None:
