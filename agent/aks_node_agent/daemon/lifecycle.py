@@ -2,19 +2,18 @@
 
 import contextlib
 import math
-import signal
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from threading import Event
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.daemon.bus import BusService
 from aks_node_agent.daemon.mirror import follow_status
-from aks_node_agent.daemon.notify import FeedingClock, feed_watchdog, notify, watchdog_interval
+from aks_node_agent.daemon.notify import feed_watchdog, feeding, notify, watchdog_interval
+from aks_node_agent.daemon.termination import exit_on_sigterm
 from aks_node_agent.engine.events import StateReached
+from aks_node_agent.host.clock import Flag
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.udev import watch_gpu_driver
@@ -36,9 +35,9 @@ _LONGEST_RETRY = 300
 
 class Daemon:
     def __init__(self, host: Host) -> None:
-        self._host = replace(host, clock=FeedingClock(host.clock))
+        self._host = feeding(host)
         self._log = journal_logger(host, stderr_otherwise=True)
-        self._wake = Event()
+        self._wake = Flag()
         self._bus = BusService(Status("provisioning"), self._submit, self._log.info)
         self._job_numbers = count(1)
         self._job: tuple[int, Request] | None = None
@@ -49,8 +48,7 @@ class Daemon:
         self._payload_files: object = None
 
     def serve(self) -> None:
-        # Unwinds a run from wherever it is. The candidate stays, so the next start resumes.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        exit_on_sigterm()
         restarted = Path(doorbell_path(self._host)).exists()
         follow_status(self._host, self._status_changed)
         self._show_starting(restarted)
@@ -65,7 +63,7 @@ class Daemon:
 
     def _show_starting(self, restarted: bool) -> None:
         """Before systemd hears of us, so that a `wait` right after the start sees no old result."""
-        with contextlib.suppress(Failure), locked(self._host, "run", wait=0):
+        with contextlib.suppress(Failure, OSError), locked(self._host, "run", wait=0):
             old = read_status(self._host) or Status()
             kept = Status(
                 source=old.source, warnings=old.warnings, phases=old.phases, gpus=old.gpus
@@ -84,7 +82,7 @@ class Daemon:
         if self._has_unfinished_business(self._status()):
             # While another process runs, this waits; if that one was killed, it takes over.
             with self._reporting() as reporter:
-                if self._has_unfinished_business(reporter.status):
+                if self._has_unfinished_business(self._status()):
                     self._continue(reporter)
 
     def _has_unfinished_business(self, status: Status) -> bool:
@@ -139,6 +137,10 @@ class Daemon:
                     yield reporter
             except Failure as failure:
                 reporter.emit(StateReached.because("failed", failure))
+            # The status file decides what the daemon does next, so it waits for a full /run.
+            while reporter.unpublished:
+                self._host.sleep(_FIRST_RETRY)
+                reporter.publish()
 
     def _pause(self) -> float | None:
         waiting = self._status().state == "waiting-for-payload"

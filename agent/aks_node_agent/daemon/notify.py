@@ -1,9 +1,12 @@
 """What the daemon tells systemd: that it is ready, what it is doing, and that it is not stuck."""
 
 import os
+from dataclasses import replace
 
 from aks_node_agent.host.clock import Clock
+from aks_node_agent.host.commands import Command, Result
 from aks_node_agent.host.datagram import send
+from aks_node_agent.host.machine import Host
 
 
 def notify(message: str) -> None:
@@ -20,9 +23,17 @@ def watchdog_interval() -> float | None:
     return int(microseconds) / 2e6 if microseconds else None
 
 
-class FeedingClock(Clock):
-    """A run that pauses between tries is alive, even when it has nothing new to say."""
+def feeding(host: Host) -> Host:
+    """A run that starts a command or pauses between tries is alive, even with nothing to say."""
 
+    def run(command: Command) -> Result:
+        feed_watchdog()
+        return host.runner(command)
+
+    return replace(host, runner=run, clock=_FeedingClock(host.clock))
+
+
+class _FeedingClock(Clock):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 

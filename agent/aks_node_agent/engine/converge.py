@@ -1,10 +1,11 @@
 """Brings the machine to a phase's wanted state: compare, apply, read back."""
 
 import contextlib
+import errno
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine import ledger, store
 from aks_node_agent.engine.events import (
     Listener,
@@ -20,6 +21,8 @@ from aks_node_agent.engine.outline import Outline
 from aks_node_agent.engine.prefetch import Prefetcher
 from aks_node_agent.engine.step import Change, Claim, OnFailure, Step
 from aks_node_agent.host.machine import Host
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 Undo = Callable[[Claim], Step]
 
@@ -81,6 +84,8 @@ class Engine:
 
     def settle(self) -> None:
         """Call once every phase has converged."""
+        if self._ledger.changes:
+            self.host.files.flush()
         self._ledger.settle()
         self._save()
 
@@ -145,6 +150,5 @@ def _attributed_to(step: Step) -> Iterator[None]:
         raise
     except OSError as error:
         # A full or read-only disk may be freed, so the daemon should try again.
-        raise Failure(
-            f"{step.key}: {error.strerror or error}", step.code, transient=True
-        ) from error
+        code = ExitCode.FILE_WRITE if error.errno in _DISK_FAULTS else step.code
+        raise Failure(f"{step.key}: {error.strerror or error}", code, transient=True) from error

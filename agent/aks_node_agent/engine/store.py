@@ -1,6 +1,8 @@
 """Versioned JSON records in the state directory, readable by root alone."""
 
+import contextlib
 import json
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +18,8 @@ def record_path(host: Host, name: str) -> str:
 
 
 def save(host: Host, name: str, record: dict[str, Any]) -> None:
-    host.files.write(record_path(host, name), json.dumps({"format": FORMAT, **record}), 0o600)
+    content = json.dumps({"format": FORMAT, "crc32": _checksum(record), **record})
+    host.files.write(record_path(host, name), content, 0o600)
 
 
 def load(host: Host, name: str, build: Callable[[dict[str, Any]], T]) -> T | None:
@@ -32,8 +35,15 @@ def load(host: Host, name: str, build: Callable[[dict[str, Any]], T]) -> T | Non
                 ExitCode.BAD_INPUT,
                 hint="Install the newer aks-node-agent again.",
             )
+        if "crc32" in record and record.pop("crc32") != _checksum(record):
+            raise ValueError("wrong checksum")
         return build(record)
     except (ValueError, KeyError, TypeError, AttributeError):
-        host.files.rename(path, f"{path}.damaged")
+        with contextlib.suppress(OSError):  # on a read-only disk it is only passed over
+            host.files.rename(path, f"{path}.damaged")
         host.warn(f"{path} was damaged and has been set aside as {path}.damaged")
         return None
+
+
+def _checksum(record: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record).encode())

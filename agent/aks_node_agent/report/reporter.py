@@ -29,6 +29,7 @@ class Reporter:
     def __init__(self, host: Host, watcher: Watcher | None = None) -> None:
         self.status = read_status(host) or Status()
         self.redact = Redactor()
+        self.unpublished = False
         self._host = host
         self._watcher = watcher
         self._journal = journal_logger(host, stderr_otherwise=watcher is None)
@@ -54,7 +55,7 @@ class Reporter:
         with self._lock:
             self._record(event)
             if not isinstance(event, events.StepFinished):
-                self._publish()
+                self.publish()
 
     @contextlib.contextmanager
     def concluding(self, event: events.StateReached) -> Iterator[None]:
@@ -64,7 +65,7 @@ class Reporter:
             try:
                 yield
             finally:
-                self._publish()
+                self.publish()
 
     def write_verdict(self, marker: str) -> None:
         now, status = self._host.clock.now(), self.status
@@ -112,9 +113,11 @@ class Reporter:
         with self._tolerating("a guest-agent event"):
             write_guest_event(self._host, task, message, seconds, ok=ok)
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
+        self.unpublished = True
         with self._tolerating("the status file"):
             write_status(self._host, self.status)
+            self.unpublished = False
 
     @contextlib.contextmanager
     def _tolerating(self, what: str) -> Iterator[None]:

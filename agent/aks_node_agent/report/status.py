@@ -76,8 +76,11 @@ def doorbell_path(host: Host) -> str:
 
 
 def read_status(host: Host) -> Status | None:
-    content = host.files.read(status_path(host))
-    return Status.from_json(json.loads(content)) if content else None
+    """None if there is none, or a damaged one: the daemon then works it out anew."""
+    try:
+        return Status.from_json(json.loads(host.files.read(status_path(host)) or b""))
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def write_status(host: Host, status: Status) -> None:

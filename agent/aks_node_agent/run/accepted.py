@@ -1,6 +1,7 @@
 """The accepted payload, and the candidate that stands beside it while a run is unfinished."""
 
 import base64
+import contextlib
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +13,9 @@ from aks_node_agent.host.machine import Host
 from aks_node_agent.payload.document import Document
 
 Slot = Literal["accepted", "candidate"]
+_SPARE = "accepted-spare"
+_UNFINISHED = "unfinished"
+RECORDS = (_UNFINISHED, "candidate", _SPARE, "accepted")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Assignment:
     instance: InstanceMetadata | None = None
     discovered: bool = field(default=False, compare=False)
     """Found on the machine or in IMDS, not handed over by someone."""
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """What was odd about it when it came, for a run that resumes to say again."""
 
     @cached_property
     def config(self) -> NodeConfig:
@@ -40,7 +46,11 @@ class Assignment:
 
 
 def load(host: Host, slot: Slot) -> Assignment | None:
-    return store.load(host, slot, _from_record)
+    found = store.load(host, slot, _from_record)
+    if not found and slot == "accepted" and (found := store.load(host, _SPARE, _from_record)):
+        with contextlib.suppress(OSError):  # the spare serves until the disk can be written
+            _copy(host, _SPARE, slot)
+    return found
 
 
 def accepted_config(host: Host) -> NodeConfig | None:
@@ -55,6 +65,7 @@ def propose(host: Host, assignment: Assignment) -> None:
         "mig_layout": assignment.mig_layout,
         "instance": asdict(assignment.instance) if assignment.instance else None,
         "discovered": assignment.discovered,
+        "warnings": assignment.warnings,
     }
     store.save(host, "candidate", record)
 
@@ -63,10 +74,31 @@ def promote(host: Host) -> None:
     """One rename, so that there is an accepted payload at every moment."""
     if host.files.exists(candidate := store.record_path(host, "candidate")):
         host.files.rename(candidate, store.record_path(host, "accepted"))
+    _copy(host, "accepted", _SPARE)
 
 
 def discard(host: Host, slot: Slot) -> None:
+    if slot == "accepted":
+        host.files.remove(store.record_path(host, _SPARE))
     host.files.remove(store.record_path(host, slot))
+
+
+def is_unfinished(host: Host) -> bool:
+    """A run has begun, and the platform has yet to hear that it ended well."""
+    return host.files.exists(store.record_path(host, _UNFINISHED))
+
+
+def set_unfinished(host: Host, unfinished: bool) -> None:
+    if not unfinished:
+        host.files.remove(store.record_path(host, _UNFINISHED))
+    elif not is_unfinished(host):
+        store.save(host, _UNFINISHED, {})
+
+
+def _copy(host: Host, name: str, to: str) -> None:
+    content, path = host.files.read(store.record_path(host, name)), store.record_path(host, to)
+    if content and content != host.files.read(path):
+        host.files.write(path, content, 0o600)
 
 
 def _from_record(record: dict[str, Any]) -> Assignment:
@@ -75,6 +107,7 @@ def _from_record(record: dict[str, Any]) -> Assignment:
         tuple(record["mig_layout"]),
         _instance_from(record["instance"]) if record["instance"] else None,
         record["discovered"],
+        tuple(record.get("warnings", ())),
     )
 
 

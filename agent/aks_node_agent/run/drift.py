@@ -1,14 +1,16 @@
-"""Where the machine differs from what the agent left there. Read-only, and root's to ask."""
+"""Where the machine differs from what the agent left there. This is root's to ask."""
 
 from typing import Any
 
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.engine import ledger, store
 from aks_node_agent.engine.ledger import Ledger
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.layout import wanted_layout
 from aks_node_agent.phases.gpu import wants_nvidia
+from aks_node_agent.phases.order import PHASES
 from aks_node_agent.run.accepted import Assignment
 from aks_node_agent.steps.claims import drift
 
@@ -22,6 +24,17 @@ def claim_drift(host: Host, *, units: bool = True) -> Drift:
         for claim in claims
         if (units or claim.kind != "unit") and (problem := drift(host, claim))
     ]
+
+
+def mend_ledger(host: Host, assignment: Assignment) -> None:
+    """A ledger that is lost comes back from the accepted payload, with no change to the node."""
+    if (book := Ledger.load(host)).owned:
+        return
+    facts = Facts(host, assignment.instance)
+    for phase in PHASES:
+        for step in phase.outline(assignment.config, facts).steps:
+            book.own(phase.name, step)
+    store.save(host, ledger.RECORD, book.as_record())
 
 
 def look_at_gpus(host: Host, assignment: Assignment) -> tuple[list[dict[str, Any]], Drift]:

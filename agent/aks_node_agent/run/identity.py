@@ -9,6 +9,7 @@ from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
 from aks_node_agent.payload.envelopes import PAYLOAD_FILES
 from aks_node_agent.report import verdict
+from aks_node_agent.run import accepted
 
 RECORD = "vm"
 KUBELET = "kubelet.service"
@@ -94,7 +95,7 @@ def retire_kubelet(host: Host) -> None:
 def traces_of_vm(host: Host) -> list[str]:
     """What a run leaves that holds for one VM alone: its payload, verdict and keys."""
     return [
-        *(store.record_path(host, slot) for slot in ("candidate", "accepted")),
+        *(store.record_path(host, name) for name in accepted.RECORDS),
         *(verdict.COMPLETE, verdict.BASE_COMPLETE, verdict.RESULT, KUBECONFIG),
         *host.files.glob("/var/lib/kubelet/pki/*"),
         *host.files.glob("/etc/kubernetes/certs/kubeletserver.*"),

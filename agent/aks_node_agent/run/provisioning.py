@@ -21,6 +21,7 @@ from aks_node_agent.report.timeline import keep_timeline
 from aks_node_agent.run import accepted
 from aks_node_agent.run.accepted import Assignment
 from aks_node_agent.run.bundle import leave_failure_bundle
+from aks_node_agent.run.drift import mend_ledger
 from aks_node_agent.run.enforce import Enforcement, host_for, time_for_verdict
 from aks_node_agent.run.hotfixes import hotfix_warnings
 from aks_node_agent.run.identity import claim_machine, is_live, leave_captured_image_behind
@@ -85,17 +86,21 @@ def enforce(
     host = reporter.host
     reporter.redact.learn(secrets_of(assignment.config))
     previous = accepted.load(host, "accepted")
-    _announce(reporter, assignment.document.source, warnings or [])
+    _announce(reporter, assignment.document.source, [*assignment.warnings, *(warnings or ())])
     marker = verdict.BASE_COMPLETE if assignment.config.pre_provision_only else verdict.COMPLETE
+    resumed = accepted.is_unfinished(host)
     try:
         with explained():
             for text in hotfix_warnings(host, assignment.config):
                 host.warn(text)
-            rebooted = bool(claim_machine(host).reboots)
+            rebooted = bool(claim_machine(host).reboots) and host.files.exists(marker)
+            if previous:
+                mend_ledger(host, previous)
             if assignment == previous:
                 accepted.discard(host, "candidate")
             else:
                 accepted.propose(host, assignment)
+            accepted.set_unfinished(host, True)
             promised = assignment == previous if previous else rebooted
             outcome = Enforcement(reporter, assignment, promised=promised).run()
             if outcome.state != "reboot-pending":
@@ -111,7 +116,7 @@ def enforce(
             return replace(outcome, error=reporter.redact(cause))
         if previous and failure.code == ExitCode.REBOOT_REQUIRED:
             outcome = replace(outcome, state="degraded")
-    outcome = _conclude(reporter, outcome, marker, time_for_verdict(assignment.config))
+    outcome = _conclude(reporter, outcome, marker, time_for_verdict(assignment.config), resumed)
     was_a_node = previous and not previous.config.pre_provision_only
     if outcome.state in ("ready", "degraded") and not was_a_node:
         keep_timeline(host, reporter.status)
@@ -133,8 +138,9 @@ def _announce(reporter: Reporter, source: str, warnings: list[str]) -> None:
 
 
 def _conclude(
-    reporter: Reporter, outcome: StateReached, marker: str, seconds: float
+    reporter: Reporter, outcome: StateReached, marker: str, seconds: float, resumed: bool = False
 ) -> StateReached:
+    """A run that `resumed` another answers for that one's changes too."""
     host = reporter.host
     same_verdict = verdict.recorded_exit_code(host) == 0 == outcome.exit_code
     with reporter.concluding(outcome):
@@ -144,20 +150,23 @@ def _conclude(
                 leave_failure_bundle(host.within(seconds * _BUNDLE_SHARE), reporter.status)
         if outcome.exit_code and not host.files.exists(marker):
             collect_logs(host, seconds * _COLLECTOR_SHARE)
-        if reporter.changes or not (same_verdict and host.files.exists(marker)):
-            try:
+        try:
+            if resumed or reporter.changes or not (same_verdict and host.files.exists(marker)):
                 reporter.write_verdict(marker)
                 keep_run(host, reporter.status)
-            except OSError as error:
-                cause = outcome.error or f"cannot write {verdict.RESULT}: {error.strerror}"
-                code = outcome.exit_code or ExitCode.FILE_WRITE
-                outcome = StateReached("failed", code, cause, outcome.hint, transient=True)
-                reporter.emit(outcome)
+            if outcome.state in ("ready", "degraded"):
+                accepted.set_unfinished(host, False)
+        except OSError as error:
+            cause = outcome.error or f"cannot write {verdict.RESULT}: {error.strerror}"
+            code = outcome.exit_code or ExitCode.FILE_WRITE
+            outcome = StateReached("failed", code, cause, outcome.hint, transient=True)
+            reporter.emit(outcome)
     return replace(outcome, error=reporter.status.error, hint=reporter.status.hint)
 
 
 def _withdraw(reporter: Reporter, *, has_payload: bool) -> None:
     accepted.discard(reporter.host, "candidate")
+    accepted.set_unfinished(reporter.host, False)
     changed = "; ".join(reporter.changes) or "nothing"
     reporter.emit(
         StateReached(

@@ -54,8 +54,9 @@ def resolve(host: Host, request: Request, redactor: Redactor) -> Assignment:
         )
     reading = read(assignment.document, assignment.amend)
     redactor.learn(secrets_of(reading.config))
-    for finding in reading.warnings:
-        host.warn(str(finding))
+    assignment = replace(assignment, warnings=tuple(map(str, reading.warnings)))
+    for text in assignment.warnings:
+        host.warn(text)
     return replace(assignment, instance=_instance(host, saved.instance if saved else None))
 
 

@@ -1,5 +1,7 @@
 """What the daemon does unasked: it picks up from wherever the saved state says the node is."""
 
+from dataclasses import replace
+
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.engine.events import NodeState, StateReached
 from aks_node_agent.engine.ledger import Ledger
@@ -10,7 +12,12 @@ from aks_node_agent.report.reporter import Reporter
 from aks_node_agent.run import accepted, switch
 from aks_node_agent.run.accepted import Assignment
 from aks_node_agent.run.audit import audit
-from aks_node_agent.run.identity import leave_captured_image_behind, provisioned_by_others
+from aks_node_agent.run.drift import mend_ledger
+from aks_node_agent.run.identity import (
+    claim_machine,
+    leave_captured_image_behind,
+    provisioned_by_others,
+)
 from aks_node_agent.run.provisioning import enforce, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
@@ -20,13 +27,21 @@ _DISCOVERY_PATIENCE = 15
 
 def resume(reporter: Reporter) -> None:
     host, status = reporter.host, reporter.status
-    leave_captured_image_behind(host)
-    current, candidate = accepted.load(host, "accepted"), accepted.load(host, "candidate")
+    # A run starts with no warnings, so those of damaged state are also handed to it.
+    warnings: list[str] = []
+    noting = replace(host, warn=warnings.append)
+    leave_captured_image_behind(noting)
+    current, candidate = accepted.load(noting, "accepted"), accepted.load(noting, "candidate")
+    owes_restarts = bool(Ledger.load(noting).changes)
+    for text in warnings:
+        host.warn(text)
     if candidate and (current or not _superseded(host, candidate)):
-        enforce(reporter, candidate)
-    elif current and (status.state == "failed" or Ledger.load(host).changes):
-        enforce(reporter, current)  # a repair was cut short, and may owe a restart
+        enforce(reporter, candidate, warnings)
+    elif current and (status.state == "failed" or owes_restarts or accepted.is_unfinished(host)):
+        enforce(reporter, current, warnings)
     elif current:
+        claim_machine(host)
+        mend_ledger(host, current)
         audit(reporter, current, patient=status.state == "provisioning")
     elif switch.has_started_upstream(host):
         _enter(reporter, "observing", switch.HINT)
