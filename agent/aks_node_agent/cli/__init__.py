@@ -45,6 +45,7 @@ class LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        command.short_help = command.get_short_help_str(limit=200)  # wrapped in the list, not cut
         return command
 
     def resolve_command(
