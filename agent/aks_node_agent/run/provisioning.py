@@ -94,13 +94,7 @@ def enforce(
             for text in hotfix_warnings(host, assignment.config):
                 host.warn(text)
             rebooted = bool(claim_machine(host).reboots) and host.files.exists(marker)
-            if previous:
-                mend_ledger(host, previous)
-            if assignment == previous:
-                accepted.discard(host, "candidate")
-            else:
-                accepted.propose(host, assignment)
-            accepted.set_unfinished(host, True)
+            _begin(host, assignment, previous)
             promised = assignment == previous if previous else rebooted
             outcome = Enforcement(reporter, assignment, promised=promised).run()
             if outcome.state != "reboot-pending":
@@ -123,6 +117,17 @@ def enforce(
     if outcome.state != "reboot-pending":
         tell_cluster(host_for(host, assignment.config), reporter.status)
     return outcome
+
+
+def _begin(host: Host, assignment: Assignment, previous: Assignment | None) -> None:
+    """From here on, the next start finishes what a kill cuts short."""
+    if previous:
+        mend_ledger(host, previous)
+    if assignment == previous:
+        accepted.discard(host, "candidate")
+    else:
+        accepted.propose(host, assignment)
+    accepted.set_unfinished(host, True)
 
 
 def _calls_for_roll_back(failure: Failure) -> bool:
