@@ -19,10 +19,8 @@ def phase_states(status):
 
 def file_stamps(node):
     """Every configuration file and program, with what changes if it is written or replaced."""
-    places = "/etc /opt /usr/bin /usr/local /var/lib/kubelet/*kubeconfig"
-    return set(
-        node.ssh(f"find {places} ! -type d ! -path {COMPLETE} -printf '%p %i %C@\\n'").split("\n")
-    )
+    find = "shopt -s nullglob; find /etc /opt /usr/bin /usr/local /var/lib/kubelet/*kubeconfig"
+    return set(node.ssh(f"{find} ! -type d ! -path {COMPLETE} -printf '%p %i %C@\\n'").splitlines())
 
 
 def service_runs(node):
@@ -33,7 +31,8 @@ def service_runs(node):
 
 class TestGpuNode:
     @pytest.fixture(scope="class")
-    def node(self, rig):
+    @classmethod
+    def node(cls, rig):
         return rig.provision(payloads.DEMO, gpu="h100-80gb", count=2)
 
     def test_every_phase_ends_well(self, node):

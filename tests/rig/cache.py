@@ -1,5 +1,6 @@
 """Things that are slow to build, kept outside the checkout and shared by all checkouts."""
 
+import asyncio
 import fcntl
 import hashlib
 import os
@@ -51,6 +52,20 @@ def cached(kind, inputs, build, activity):
                 complete.touch()
     complete.touch()
     return directory
+
+
+def conda_prefix(kind, packages):
+    """A directory in which these packages of conda-forge are installed."""
+
+    async def install(directory):
+        import rattler
+
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
+        await rattler.install(records, directory, show_progress=False)
+
+    activity = f"Fetching {', '.join(packages)}"
+    return cached(kind, packages, lambda directory: asyncio.run(install(directory)), activity)
 
 
 def files_under(path):

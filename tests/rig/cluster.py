@@ -1,6 +1,5 @@
 """A real control plane on loopback: etcd, kube-apiserver and kube-controller-manager."""
 
-import asyncio
 import json
 import secrets
 from functools import cache
@@ -8,7 +7,7 @@ from functools import cache
 import requests
 
 from tests.rig import network
-from tests.rig.cache import cached
+from tests.rig.cache import conda_prefix
 from tests.rig.credentials import credentials
 from tests.rig.support import Background, free_port, run, wait_until
 
@@ -22,16 +21,7 @@ PACKAGES = [
 
 @cache
 def kubernetes_programs():
-    async def install(directory):
-        import rattler
-
-        machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=machine)
-        await rattler.install(records, directory, show_progress=False)
-
-    activity = f"Fetching Kubernetes {KUBERNETES_VERSION} and etcd"
-    prefix = cached("kubernetes", PACKAGES, lambda into: asyncio.run(install(into)), activity)
-    return prefix / "bin"
+    return conda_prefix("kubernetes", PACKAGES) / "bin"
 
 
 class Cluster:

@@ -36,7 +36,7 @@ class Node:
         return self.ssh(f"systemctl show --value --property={field} {name}")
 
     def install_agent(self):
-        self.ssh(f"dpkg --install {package.GUEST_PATH}")
+        self.ssh(f"dpkg --force-confold --install {package.GUEST_PATH}")
 
     def start_agent(self):
         self.ssh("systemctl start aks-node-agent")

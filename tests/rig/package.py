@@ -23,10 +23,8 @@ def package():
 def _build(directory):
     environment = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
     uncompressed = environment | {"DPKG_DEB_COMPRESSOR_TYPE": "none"}
-    built = run(CHECKOUT / "scripts/build", directory, env=uncompressed).splitlines()
-    deb = next(Path(path) for path in built if path.endswith(".deb")).rename(
-        directory / "agent.deb"
-    )
+    built = run(CHECKOUT / "scripts/build", "--out", directory, "deb", env=uncompressed)
+    deb = Path(built.strip()).rename(directory / "agent.deb")
     root = directory / "root"
     run("dpkg-deb", "--extract", deb, root)
     run(sys.executable, "-m", "compileall", "-qj0", "-s", root, "-p", "/", root, env=environment)

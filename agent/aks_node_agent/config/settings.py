@@ -20,8 +20,11 @@ class Settings:
     imds_url: str = ""
     """Empty means Azure's own address on an Azure VM, and no IMDS anywhere else."""
     state_dir: str = "/var/lib/aks-node-agent"
+    """Holds the accepted payload, with its secrets, and the record of what the agent owns."""
     run_dir: str = "/run/aks-node-agent"
+    """Holds the status file and the locks."""
     reboot: Literal["auto", "never"] = "auto"
+    """Whether the agent reboots for a pending change of MIG mode, or only reports the need."""
     provisioner: Provisioner = "agent"
     """With `upstream`, AgentBaker provisions a new node. A VM tag overrides this."""
     mig_concurrent: bool = True

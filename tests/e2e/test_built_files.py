@@ -1,0 +1,77 @@
+"""What scripts/build makes, judged on the host. No VM is needed, but these are slow."""
+
+import json
+import os
+import re
+
+import pytest
+import tomli
+
+from aks_node_agent import __version__
+from aks_node_agent.cli import COMMANDS
+from aks_node_agent.config.settings import Settings, load_settings
+from tests.rig.support import CHECKOUT, run
+
+
+@pytest.fixture(scope="module")
+def unpacked(dist, tmp_path_factory):
+    root = tmp_path_factory.mktemp("deb")
+    run("dpkg-deb", "--extract", *dist.glob("*.deb"), root)
+    return root
+
+
+def test_four_files_carry_one_version(dist):
+    assert {file.name.replace(__version__, "V") for file in dist.iterdir()} == {
+        "aks-node-agent_V-1_all.deb",
+        "aks-node-agent-V-1.noarch.rpm",
+        "aks_node_agent-V-py3-none-any.whl",
+        "aks_node_agent-V.tar.gz",
+    }
+
+
+def test_another_build_gives_the_same_bytes(dist, tmp_path):
+    # With an empty cache, so that the libraries are fetched again, to another path.
+    elsewhere = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "TZ": "Asia/Tokyo"}
+    run(CHECKOUT / "scripts/build", "--out", tmp_path / "dist", env=elsewhere, umask=0o077)
+    run("diff", "--recursive", dist, tmp_path / "dist")
+
+
+def test_the_linters_find_no_error(dist):
+    run(CHECKOUT / "scripts/setup", "--lint")
+    run("lintian", "--allow-root", "--fail-on", "error,warning", *dist.glob("*.deb"))
+    run("rpmlint", "--config", CHECKOUT / "packaging/rpm/rpmlint.toml", *dist.glob("*.rpm"))
+
+
+def test_the_bill_of_materials_lists_the_locked_libraries(unpacked):
+    locked = re.findall(r"(?m)^(\S+)==(\S+)", (CHECKOUT / "requirements/bundled.txt").read_text())
+    bill = json.loads((unpacked / "usr/share/doc/aks-node-agent/sbom.cdx.json").read_text())
+    assert sorted((each["name"], each["version"]) for each in bill["components"]) == sorted(locked)
+
+
+def test_each_licence_text_is_in_the_package(unpacked):
+    notice = (unpacked / "usr/share/doc/aks-node-agent/copyright").read_text()
+    entries = re.findall(r"(?m)^\S+ [\d.]+: .*\n((?:    /.*\n)*)", notice)
+    assert len(entries) == len(list(unpacked.glob("usr/lib/aks-node-agent/*.dist-info")))
+    for paths in entries:
+        assert paths
+        assert all((unpacked / path.lstrip("/")).is_file() for path in paths.split())
+
+
+def test_the_settings_file_shows_every_default(unpacked, tmp_path):
+    shipped = (unpacked / "etc/aks-node-agent/agent.toml").read_text()
+    assert tomli.loads(shipped) == {}
+    uncommented = tmp_path / "agent.toml"
+    uncommented.write_text(re.sub(r"(?m)^#(?=\w)", "", shipped))
+    assert tomli.loads(uncommented.read_text()).keys() == vars(Settings()).keys()
+    assert load_settings({}, uncommented) == Settings()
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_pip_gives_every_command(source, dist, pip_install):
+    patterns = {"wheel": "*.whl", "sdist": "*.tar.gz"}
+    url = next(dist.glob(patterns[source])) if source in patterns else f"git+{CHECKOUT.as_uri()}"
+    environment = pip_install(url)
+    agent = environment / "bin/aks-node-agent"
+    for command in COMMANDS:
+        assert f"aks-node-agent {command}" in run(agent, command, "--help", cwd=environment)
+    assert "3g.40gb" in run(agent, "mig", "plan", "MIG3g", "--gpu", "h100-80gb", cwd=environment)
