@@ -39,7 +39,7 @@ def test_the_whole_stack_comes_up_in_order_and_a_second_run_changes_nothing(requ
     config = managed(mig_profile_layout=MIXED, config_gpu_driver=True, mig_strategy="Single")
     node.run(config)
     assert [state for state, _ in node.outcomes.values()] == ["done"] * 4
-    assert ["must run as mixed" in warning for warning in node.warnings] == [True]
+    assert node.warnings == []
     assert node.run(config) == []
     assert seen == [[["3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"]] * 2]
     assert [node.units[unit].starts for unit in MONITORING] == [1, 1]

@@ -56,8 +56,8 @@ def test_a_layout_on_a_node_that_skips_gpus_is_warned_of(gpu_node, tagged):
     gpu_node.tags["SkipGpuDriverInstall"] = str(tagged)
     assert gpu_node.run(gpu_payload(mig_profile_layout=MIXED, enable_nvidia=tagged)) == []
     assert {state for state, _ in gpu_node.outcomes.values()} == {"skipped"}
-    (warning,) = gpu_node.warnings
-    assert ("SkipGpuDriverInstall" if tagged else "enable_nvidia is false") in warning
+    # Of `enable_nvidia`, the payload's validation has already warned.
+    assert ["SkipGpuDriverInstall" in warning for warning in gpu_node.warnings] == [True] * tagged
 
 
 def test_an_a100_asks_for_a_reboot_in_each_direction(gpu_node):

@@ -20,7 +20,7 @@ __all__ = ["BOOT_UNIT", "rebuild", "steps"]
 def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     if reason := intent.reason_to_skip(config, facts):
         yield Skip(reason)
-        if intent.names_layout(config) and not config.pre_provision_only:
+        if intent.names_layout(config) and intent.skipped_by_tag(config, facts):
             yield Warn(f"the MIG layout is not applied, because {reason}")
     elif layout := intent.layout(config, facts):
         yield from _partitioned(config, facts, layout)
@@ -34,10 +34,6 @@ def _partitioned(config: NodeConfig, facts: Facts, layout: Layout) -> Iterator[I
     if AKS_NAMES.keys() >= set(layout.names):  # Only the driver can judge its own names.
         for card in filter(None, (catalogue.card_by_pci_id(gpu.device) for gpu in facts.gpus)):
             catalogue.check_layout(layout, card)
-    if layout.is_mixed and config.gpu_config.mig_strategy == "Single":
-        yield Warn(
-            f"mig_strategy Single cannot advertise {layout}: the device plugin must run as mixed"
-        )
     if facts.exists(boot.UNIT_FILE):
         yield boot.UNIT_HAS_ENDED
     yield Partitions(
