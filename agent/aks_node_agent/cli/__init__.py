@@ -1,5 +1,6 @@
 """The command line. Each command is the `command` of the module with its name, loaded on use."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -115,4 +116,6 @@ def main() -> None:
     os.umask(0o022)  # for the programs that we run, whose files the whole node needs
     # structlog imports rich wherever it is installed, as on Ubuntu 24.04: 70 modules for nothing.
     sys.modules["rich"] = None  # type: ignore[assignment]
+    # Imports make many objects and no garbage, and by default every 700 start a collection.
+    gc.set_threshold(50_000)
     sys.exit(invoke(sys.argv[1:]))

@@ -68,9 +68,9 @@ class Engine:
         """True if the step changed something."""
         started = self.host.clock.now()
         made: list[str] = []
-        self.prefetcher.wait_for(step)
         try:
-            step.retry.call(self.host, lambda: self._attempt(step, owner, made))
+            if not (self.prefetcher.wait_for(step) and step.done_by_prefetch):
+                step.retry.call(self.host, lambda: self._attempt(step, owner, made))
         except Failure as failure:
             if step.on_failure is OnFailure.FAIL:
                 raise
@@ -114,12 +114,12 @@ class Engine:
                 # Saved first, so that a kill loses neither the ownership nor a follower's restart.
                 self._ledger.note_change(step)
                 self._save()
-                self.host.progress(change.summary)
+                self._emit(Progress(change.summary, change.instant))
                 change.apply()
                 made.append(change.summary)
                 if left := step.diff(self.host):
                     cause = f"{change.summary}: no effect, it still needs: {left.summary}"
-                    raise Failure(cause, transient=True)
+                    raise change.explain() or Failure(cause, transient=True)
             if self._ledger.owes(step):
                 self._ledger.answer(step)
 

@@ -32,6 +32,7 @@ class PhaseStarted:
 @dataclass(frozen=True)
 class Progress:
     text: str
+    instant: bool = False
 
 
 @dataclass(frozen=True)

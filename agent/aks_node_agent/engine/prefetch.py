@@ -12,22 +12,24 @@ from aks_node_agent.host.machine import Host
 class Prefetcher:
     def __init__(self) -> None:
         self._threads: dict[str, Thread] = {}
+        self._succeeded: set[str] = set()
 
     def start(self, host: Host, steps: Iterable[Step]) -> None:
         for step in steps:
             if work := step.prefetch(host):
                 # A daemon thread, so that SIGTERM does not wait for a download.
-                thread = Thread(target=_try, args=(work,), name=step.key, daemon=True)
+                thread = Thread(target=self._try, args=(step.key, work), name=step.key, daemon=True)
                 self._threads[step.key] = thread
                 thread.start()
 
-    def wait_for(self, step: Step) -> None:
-        """The work is bounded by the deadline of the host that it was given."""
+    def wait_for(self, step: Step) -> bool:
+        """True if the step's work has succeeded. Its host's deadline bounds the wait."""
         if thread := self._threads.pop(step.key, None):
             thread.join()
+        return step.key in self._succeeded
 
-
-def _try(work: Callable[[], object]) -> None:
-    # The step meets the same fault again in its turn, and reports it with its own code.
-    with contextlib.suppress(Failure, OSError):
-        work()
+    def _try(self, key: str, work: Callable[[], object]) -> None:
+        # The step meets the same fault again in its turn, and reports it with its own code.
+        with contextlib.suppress(Failure, OSError):
+            work()
+            self._succeeded.add(key)

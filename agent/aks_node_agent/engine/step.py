@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import ClassVar
 
-from aks_node_agent.config.failure import ExitCode
+from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine.retry import ONCE, Retry
 from aks_node_agent.host.machine import Host
 
@@ -20,6 +20,10 @@ class Change:
     """More for a preview to show, such as a unified diff."""
     disruption: str = ""
     """What running workloads would lose. On a live node such a change needs --force."""
+    explain: Callable[[], Failure | None] = lambda: None
+    """Asked when the read-back shows that the change had no effect."""
+    instant: bool = False
+    """It is logged, but over too soon to be worth showing as the node's activity."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Step(ABC):
 
     previewed: ClassVar[bool] = True
     """False for steps that only wait or probe: a preview has nothing to learn from them."""
+    done_by_prefetch: ClassVar[bool] = False
+    """A `prefetch` that succeeds leaves the step nothing to do in its turn."""
 
     @property
     @abstractmethod

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 SIGNATURE = "Written by aks-node-agent"
 """Stands in a comment of each file that we supply only where the image has none."""
 
+_CONTAINERD = "/usr/bin/containerd"
+_containerd_majors: dict[object, int] = {}
+"""By the binary's stamp: it is slow to start, and each phase has facts of its own."""
+
 
 class Facts:
     def __init__(self, host: Host, instance: "InstanceMetadata | None" = None) -> None:
@@ -54,11 +58,14 @@ class Facts:
     @cached_property
     def containerd_major(self) -> int:
         """That of the installed binary. With none, that of this OS's AKS image."""
-        if not self.exists("/usr/bin/containerd"):
+        if not (stamp := self._host.files.stamp(_CONTAINERD)):
             return 1 if self.os_version == "22.04" else 2
-        said = self._host.run("/usr/bin/containerd", "--version", check=False).stdout
-        found = re.search(r" v?(\d+)\.\d", said)
-        return int(found[1]) if found else 1
+        if (known := _containerd_majors.get((self._host.root, stamp))) is not None:
+            return known
+        said = self._host.run(_CONTAINERD, "--version", check=False).stdout
+        if not (found := re.search(r" v?(\d+)\.\d", said)):
+            return 1
+        return _containerd_majors.setdefault((self._host.root, stamp), int(found[1]))
 
     @cached_property
     def pci_devices(self) -> tuple[PciDevice, ...]:

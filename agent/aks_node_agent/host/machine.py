@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.config.settings import Settings
@@ -12,6 +13,9 @@ from aks_node_agent.host.clock import Clock
 from aks_node_agent.host.commands import Command, CommandFailed, Result, Runner, run_process
 from aks_node_agent.host.files import Files
 from aks_node_agent.host.udev import PciDevice, scan_pci
+
+if TYPE_CHECKING:
+    from aks_node_agent.host.nvml.client import Standby
 
 
 def agent_command() -> tuple[str, ...]:
@@ -39,6 +43,8 @@ class Host:
     """Tells whoever watches what a long operation is doing."""
     warn: Callable[[str], None] = _ignore
     """Tells the operator of something odd that does not stop the work."""
+    nvml_standby: "Standby | None" = None
+    """Lets one NVML child serve a whole run."""
 
     @property
     def files(self) -> Files:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.machine import Host
 
-_PROPERTIES = "LoadState,ActiveState,SubState,Result,NRestarts,ExecMainStatus"
+_PROPERTIES = "LoadState,ActiveState,SubState,Result,NRestarts,ExecMainStatus,Job"
 _JOB_SECONDS = 120
 
 
@@ -18,6 +18,7 @@ class UnitState:
     result: str
     restarts: int
     exit_status: int
+    has_job: bool
 
     @property
     def exists(self) -> bool:
@@ -49,6 +50,7 @@ class Systemd:
             shown.get("Result", ""),
             int(shown.get("NRestarts", 0)),
             int(shown.get("ExecMainStatus", 0)),
+            bool(shown.get("Job")),
         )
 
     def properties(self, unit: str, names: str) -> dict[str, str]:

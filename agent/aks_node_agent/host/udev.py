@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 NVIDIA = 0x10DE
 _DISPLAY_CLASSES = (0x030000, 0x030200)
 _BRIDGE_CLASS = 0x068000
 _BURST_GAP_SECONDS = 1
+_scanning = threading.Lock()  # libudev is not thread-safe
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,17 @@ class PciDevice:
 
 
 def scan_pci() -> tuple[PciDevice, ...]:
+    with _scanning:
+        found = map(_described, _context().list_devices(subsystem="pci"))
+        return tuple(sorted(found, key=lambda device: device.address))
+
+
+@cache
+def _context() -> Any:
+    """pyudev runs `ldconfig` for each new one. It keeps no devices, so every scan is fresh."""
     import pyudev
 
-    found = map(_described, pyudev.Context().list_devices(subsystem="pci"))
-    return tuple(sorted(found, key=lambda device: device.address))
+    return pyudev.Context()
 
 
 def watch_gpu_driver(callback: Callable[[], object]) -> None:

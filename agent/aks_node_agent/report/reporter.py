@@ -54,7 +54,8 @@ class Reporter:
     def emit(self, event: events.Event) -> None:
         with self._lock:
             self._record(event)
-            if not isinstance(event, events.StepFinished):
+            instant = isinstance(event, events.Progress) and event.instant
+            if not (instant or isinstance(event, events.StepFinished)):
                 self.publish()
 
     @contextlib.contextmanager

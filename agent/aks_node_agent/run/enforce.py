@@ -1,5 +1,6 @@
 """One pass over the phases."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from aks_node_agent.engine.events import GpusSeen, StateReached
 from aks_node_agent.engine.outline import Outline
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.nvml.client import Standby
 from aks_node_agent.phases import join
 from aks_node_agent.phases.order import GPU_PHASES, MIG, OS, PHASES
 from aks_node_agent.phases.phase import Phase
@@ -47,10 +49,15 @@ class Enforcement:
         self._reporter = reporter
         self._assignment = assignment
         self._promised = promised
-        self._host = host_for(reporter.host, assignment.config)
+        self._standby = Standby()
+        self._host = replace(host_for(reporter.host, assignment.config), nvml_standby=self._standby)
         self._engine = Engine(self._host, reporter.emit, undo)
 
     def run(self) -> StateReached:
+        with closing(self._standby):
+            return self._run_phases()
+
+    def _run_phases(self) -> StateReached:
         gpu_fault = None
         for phase in PHASES:
             try:
@@ -85,7 +92,8 @@ class Enforcement:
 
     def _show_gpus_after(self, phase: Phase) -> None:
         if phase is MIG:
-            self._reporter.emit(GpusSeen(look_at_gpus(self._reporter.host, self._assignment)[0]))
+            host = replace(self._reporter.host, nvml_standby=self._standby)
+            self._reporter.emit(GpusSeen(look_at_gpus(host, self._assignment)[0]))
 
     def _prepare_reboot(self, needed: RebootRequired) -> StateReached:
         if self._host.settings.reboot == "never":

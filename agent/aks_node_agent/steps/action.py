@@ -25,6 +25,16 @@ class Check(Step):
         self.probe(host)
 
 
+@dataclass(frozen=True)
+class EarlyCheck(Check):
+    """Needs only the first phase, so its first try runs beside the steps that come before it."""
+
+    done_by_prefetch: ClassVar[bool] = True
+
+    def prefetch(self, host: Host) -> Callable[[], object]:
+        return lambda: self.probe(host)
+
+
 def _always(_host: Host) -> bool:
     return True
 
@@ -37,6 +47,8 @@ class Action(Step):
     summary: str
     action: Callable[[Host], object]
     done: Callable[[Host], bool] = _always
+    prepare: Callable[[Host], object] | None = None
+    """A head start for `action`, which must manage without it."""
 
     @property
     def key(self) -> str:
@@ -44,6 +56,10 @@ class Action(Step):
 
     def diff(self, host: Host) -> Change | None:
         return None if self.done(host) else self.refresh(host)
+
+    def prefetch(self, host: Host) -> Callable[[], object] | None:
+        prepare = self.prepare
+        return (lambda: prepare(host)) if prepare else None
 
     def refresh(self, host: Host) -> Change:
         return Change(self.summary, lambda: self.action(host))

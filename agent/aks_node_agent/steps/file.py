@@ -42,7 +42,7 @@ class File(Step):
                 return f"mode {self.mode:04o}"
             return "(holds secrets)" if self.secret else unified_diff(self.path, found, wanted)
 
-        return Change(f"write {self.path}", write, detail)
+        return Change(f"write {self.path}", write, detail, instant=True)
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,7 @@ class Directory(Step):
         return Change(
             f"make directory {self.path}",
             lambda: files.make_directory(self.path, self.mode or 0o755),
+            instant=True,
         )
 
 

@@ -51,7 +51,8 @@ class Unit(_UnitStep):
 
     @property
     def prerequisites(self) -> tuple[Step, ...]:
-        return (RELOAD_UNITS,)
+        # Enabling works from the files, so the reload can wait for the next unit that starts.
+        return (RELOAD_UNITS,) if self.start else ()
 
     @property
     def claim(self) -> Claim:
@@ -65,24 +66,27 @@ class Unit(_UnitStep):
 
     def _change(self, host: Host, *, owed: bool) -> Change | None:
         systemd = Systemd(host)
-        verbs = []
-        if self.enable:
-            verbs += _ENABLING.get(systemd.enablement(self.name), [])
-        if self.start:
-            state = systemd.state(self.name)
-            if owed and not state.stopped:
-                verbs.append(self.on_change)
-            elif not state.running and (self.wait or not self._is_coming(systemd, state)):
-                verbs.append("start")
+        verbs = list(_ENABLING.get(systemd.enablement(self.name), [])) if self.enable else []
+        if not (verbs or self.start):
+            return None
+        state = systemd.state(self.name)
+        if self.start and owed and not state.stopped:
+            verbs.append(self.on_change)
+        elif self._is_down(state):
+            verbs.append("start")
         if not verbs:
             return None
-        return Change(f"{' and '.join(verbs)} {self.name}", lambda: self._do(systemd, verbs))
+        return Change(
+            f"{' and '.join(verbs)} {self.name}",
+            lambda: self._do(systemd, verbs, state),
+            explain=lambda: self._why_down(systemd),
+        )
 
-    def _is_coming(self, systemd: Systemd, state: UnitState) -> bool:
-        return not state.stopped or systemd.has_job(self.name)
+    def _is_down(self, state: UnitState) -> bool:
+        coming = not self.wait and (state.has_job or not state.stopped)
+        return self.start and not (state.running or coming)
 
-    def _do(self, systemd: Systemd, verbs: list[str]) -> None:
-        before = systemd.state(self.name)
+    def _do(self, systemd: Systemd, verbs: list[str], before: UnitState) -> None:
         if not before.exists:
             raise Failure(f"{self.name} is not installed", hint="Add it to the image.")
         if before.active == "failed":
@@ -95,16 +99,15 @@ class Unit(_UnitStep):
                     systemd.reload_units()
             else:
                 systemd.job(verb, self.name, wait=self.wait, timeout=self.timeout)
-        if not self.start:
-            return
-        after = systemd.state(self.name)
-        if not after.running and (self.wait or not self._is_coming(systemd, after)):
-            said = systemd.last_words(self.name) or "it said nothing"
-            raise Failure(
-                f"{self.name} does not stay up: {said}",
-                hint=f"See `journalctl -u {self.name}`.",
-                transient=True,
-            )
+
+    def _why_down(self, systemd: Systemd) -> Failure | None:
+        if not self._is_down(systemd.state(self.name)):
+            return None
+        return Failure(
+            f"{self.name} does not stay up: {systemd.last_words(self.name) or 'it said nothing'}",
+            hint=f"See `journalctl -u {self.name}`.",
+            transient=True,
+        )
 
 
 # By what `systemctl is-enabled` prints. Older versions print nothing for a missing unit.

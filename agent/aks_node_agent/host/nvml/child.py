@@ -18,11 +18,16 @@ def serve() -> None:
     initialising, answering = threading.Lock(), threading.Lock()
     initialise = functools.cache(pynvml.nvmlInit)
 
+    def perform(function: str, arguments: tuple[object, ...]) -> object:
+        with initialising:
+            initialise()
+            if function == "shut_down":
+                initialise.cache_clear()
+        return getattr(driver, function)(*arguments)
+
     def answer(ticket: int, function: str, arguments: tuple[object, ...]) -> None:
         try:
-            with initialising:
-                initialise()
-            status, value = 0, getattr(driver, function)(*arguments)
+            status, value = 0, perform(function, arguments)
         except pynvml.NVMLError as error:
             status, value = error.value, f"{error} (NVML error {error.value})"
         except Exception as error:

@@ -94,6 +94,47 @@ class _Child:
                 waiting.put(self._ended)
 
 
+class Standby:
+    """Keeps a child between `Nvml` blocks, with NVML shut down, so that it holds no GPU."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._child: _Child | None = None
+        self._has_library = False
+        self._closed = False
+
+    def start(self, host: Host) -> None:
+        """Ahead of need. A child loads the driver's library only at its first call."""
+        with self._lock:
+            if not (self._child or self._closed):
+                self._child, self._has_library = _Child(host), False
+
+    def take(self) -> _Child | None:
+        with self._lock:
+            child, self._child = self._child, None
+        return child if child and child.usable else None
+
+    def keep(self, child: _Child) -> bool:
+        if child.ask("shut_down", (), _EXIT_SECONDS)[0] != Status.SUCCESS:
+            return False
+        with self._lock:
+            if self._child or self._closed:
+                return False
+            self._child, self._has_library = child, True
+        return True
+
+    def forget_library(self) -> None:
+        """Call this before the driver is replaced."""
+        if self._has_library and (child := self.take()):
+            child.end()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if child := self.take():
+            child.end()
+
+
 class Nvml:
     """Use it in a `with` block. A child that has hung or crashed is replaced on the next call."""
 
@@ -102,17 +143,21 @@ class Nvml:
         self._children: list[_Child] = []
         self._lock = threading.Lock()
         self._closed = False
+        self._all_well = True
         self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._one_at_a_time = threading.Lock()
 
     def __enter__(self) -> "Nvml":
         return self
 
-    def __exit__(self, *_exception: object) -> None:
+    def __exit__(self, raised: object, *_details: object) -> None:
         with self._lock:
             self._closed = True
+        # After any fault, the next block gets a new process, and so the library anew.
+        standby = self._host.nvml_standby if self._all_well and not raised else None
         for child in self._children:
-            child.end()
+            if not (standby and standby.keep(child)):
+                child.end()
 
     @property
     def pids(self) -> set[int]:
@@ -174,6 +219,7 @@ class Nvml:
             # A crash fails every call in flight. From now on, let it fail only its own.
             self._turn = self._one_at_a_time
         if status != Status.SUCCESS:
+            self._all_well = False
             raise NvmlError(f"{failure}: {value}", status, code)
         return value
 
@@ -182,5 +228,6 @@ class Nvml:
             if self._closed:
                 raise Failure("the work on the GPUs was interrupted")
             if not self._children or not self._children[-1].usable:
-                self._children.append(_Child(self._host))
+                standby = self._host.nvml_standby
+                self._children.append((standby.take() if standby else None) or _Child(self._host))
             return self._children[-1]

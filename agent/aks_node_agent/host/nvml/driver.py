@@ -32,6 +32,10 @@ def identify() -> tuple[str, int]:
     return pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount()
 
 
+def shut_down() -> None:
+    pynvml.nvmlShutdown()
+
+
 def read(index: int) -> Gpu:
     device = pynvml.nvmlDeviceGetHandleByIndex(index)
     pci = pynvml.nvmlDeviceGetPciInfo(device)

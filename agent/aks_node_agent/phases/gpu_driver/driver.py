@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from aks_node_agent.config.failure import ExitCode, Failure
@@ -79,6 +80,10 @@ class Driver(Step):
             return Change("load the NVIDIA driver", lambda: self._load_or_install(host, last))
         return None
 
+    def prefetch(self, host: Host) -> Callable[[], object] | None:
+        standby = host.nvml_standby
+        return (lambda: standby.start(host)) if standby else None
+
     def _is_installed(self, host: Host, last: Installation | None) -> bool:
         # A driver baked into the image comes without the container runtime.
         if not (host.files.exists(LOAD[0]) and host.files.exists(_RUNTIME)):
@@ -99,6 +104,8 @@ class Driver(Step):
     def _install(self, host: Host, last: Installation | None) -> None:
         begun = Installation(self.flavour.kind, self.version, finished=False)
         store.save(host, _RECORD, asdict(begun))
+        if host.nvml_standby:
+            host.nvml_standby.forget_library()
         if is_loaded(host):
             stop_clients(host)
         self.install(host, interrupted=last is not None and not last.finished)

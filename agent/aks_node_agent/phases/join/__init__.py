@@ -18,7 +18,8 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         yield Skip("an image is being prepared")
         return
     yield from preflight(config, facts)
+    yield from bridge.files(config)  # first, to share the daemon-reload of kubelet
     yield from registration.steps(config)
-    yield from bridge.steps(config)
+    yield from bridge.start(config)
     yield from gpu.after_kubelet(config, facts)
     yield from os.after_kubelet(config, facts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.resources import files
+from importlib import resources
 
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.engine.outline import Item
@@ -16,10 +16,11 @@ _UNIT = "ensure-no-dup.service"
 _SCRIPT = "/opt/azure/containers/drop-bridge-duplicates.sh"
 
 
-def steps(config: NodeConfig) -> Iterator[Item]:
+def files(config: NodeConfig) -> Iterator[Item]:
     if not uses_kubenet_bridge(config):
         return
-    yield File(_SCRIPT, (files(__package__) / "drop-bridge-duplicates.sh").read_bytes(), 0o755)
+    script = resources.files(__package__) / "drop-bridge-duplicates.sh"
+    yield File(_SCRIPT, script.read_bytes(), 0o755)
     sections = {
         "Unit": {"Description": "Drop duplicate packets on kubenet's bridge"},
         "Service": {
@@ -33,4 +34,8 @@ def steps(config: NodeConfig) -> Iterator[Item]:
     }
     # An AKS image has a unit of this name, which cannot be enabled.
     yield replace(unit_file(_UNIT, sections), keep_original=True)
-    yield Unit(_UNIT, follows=(*files_of(_UNIT), f"file:{_SCRIPT}"))
+
+
+def start(config: NodeConfig) -> Iterator[Item]:
+    if uses_kubenet_bridge(config):
+        yield Unit(_UNIT, follows=(*files_of(_UNIT), f"file:{_SCRIPT}"))

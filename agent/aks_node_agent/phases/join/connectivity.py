@@ -14,7 +14,7 @@ from aks_node_agent.host.kubernetes import ApiServer, Node
 from aks_node_agent.host.machine import Host
 from aks_node_agent.phases.cluster import isolated_registry
 from aks_node_agent.phases.kubelet import credentials
-from aks_node_agent.steps.action import Check
+from aks_node_agent.steps.action import Check, EarlyCheck
 from aks_node_agent.steps.file import File
 
 _AZURE_DNS = "168.63.129.16"
@@ -52,7 +52,7 @@ def outbound_url(config: NodeConfig) -> str:
 
 def _outbound(config: NodeConfig) -> Iterator[Item]:
     if url := outbound_url(config):
-        yield Check(
+        yield EarlyCheck(
             "outbound",
             lambda host: _reach(host, url),
             retry=_OUTBOUND,

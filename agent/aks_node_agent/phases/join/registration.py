@@ -18,6 +18,8 @@ from aks_node_agent.steps.unit import Unit
 _CODE = ExitCode.KUBELET_START
 _PATIENCE = 60
 _PAUSE = 0.5
+_GLANCE = 0.05
+_GLANCES_IN_A_PAUSE = 40
 _CRASHES_IN_A_LOOP = 2
 _HINT = f"See `journalctl -u {UNIT}`."
 # kubelet registers before it has checked the kernel and its cgroups, and may still exit. This
@@ -90,7 +92,7 @@ class _Watch:
             if obstacle.cause != self.waiting_for:
                 host.progress(obstacle.cause)
             self.waiting_for = obstacle.cause
-            host.sleep(_PAUSE)
+            _pause(window)
         if not running or (crashes and not host.files.exists(_STARTED)):
             raise _does_not_stay_up(host)
         if isinstance(obstacle, Refused):
@@ -102,6 +104,16 @@ class _Watch:
             said = _last_line(Systemd(host).log(UNIT, 200), _ERROR)
             cause = f"the node has not registered yet: {self.waiting_for}"
             raise Failure(cause + (f"; kubelet says {said}" if said else ""), hint=_HINT)
+
+
+def _pause(host: Host) -> None:
+    """Asking systemd takes CPU time from a starting kubelet; looking for its socket does not."""
+    if host.files.exists(_STARTED):
+        host.sleep(_PAUSE)
+    for _ in range(_GLANCES_IN_A_PAUSE):
+        if host.files.exists(_STARTED) or host.time_left <= 0:
+            return
+        host.sleep(_GLANCE)
 
 
 def registered(host: Host) -> None:
