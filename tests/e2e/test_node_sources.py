@@ -10,6 +10,7 @@ import pytest
 from tests.rig import network
 from tests.rig.archives import tar
 from tests.rig.cluster import kubernetes_programs
+from tests.rig.support import run
 
 BEHIND_PROXY = f"https://{network.BEHIND_PROXY_NAME}"
 PROVIDER = "/var/lib/kubelet/credential-provider"
@@ -26,6 +27,22 @@ def encoded(text):
     return base64.b64encode(text.encode()).decode()
 
 
+def apt_repository(directory, name, versions):
+    """The files of a flat repository. Each package's program holds its version."""
+    files, index = {}, ""
+    (directory / "DEBIAN").mkdir()
+    (directory / "usr/bin").mkdir(parents=True)
+    for version in versions:
+        control = f"Package: {name}\nVersion: {version}\nArchitecture: amd64\n"
+        (directory / "DEBIAN/control").write_text(f"{control}Maintainer: rig\nDescription: rig\n")
+        (directory / "usr/bin" / name).write_text(version)
+        run("dpkg-deb", "--build", directory, package := directory.with_suffix(".deb"))
+        files[f"/apt/{version}.deb"] = content = package.read_bytes()
+        index += f"{control}Filename: {version}.deb\nSize: {len(content)}\n"
+        index += f"SHA256: {hashlib.sha256(content).hexdigest()}\n\n"
+    return files | {"/apt/./Packages": index}
+
+
 def kubelet_process(node, file):
     pid = node.unit("kubelet", "MainPID")
     return node.ssh(f"tr '\\0' '\\n' </proc/{pid}/{file}").splitlines()
@@ -35,7 +52,7 @@ class TestBehindAProxyWithNothingCached:
     PROXY = f"http://user:p%40ss@{network.PROXY_ADDRESS}:{network.PROXY_PORT}"
 
     @pytest.fixture(scope="class")
-    def node(self, rig):
+    def node(self, rig, tmp_path_factory):
         flags = {
             "--image-credential-provider-config": f"{PROVIDER}-config.yaml",
             "--image-credential-provider-bin-dir": PROVIDER,
@@ -52,7 +69,6 @@ class TestBehindAProxyWithNothingCached:
                 "outbound_command": f"curl -v --insecure {BEHIND_PROXY}/v2/",
                 "kube_binary_config": {
                     "kube_binary_url": f"{BEHIND_PROXY}/node.tar",
-                    "linux_credential_provider_url": f"{BEHIND_PROXY}/provider.tar",
                 },
                 "network_config": {
                     "network_plugin": "NETWORK_PLUGIN_AZURE",
@@ -63,10 +79,16 @@ class TestBehindAProxyWithNothingCached:
             }
         )
         node.ssh(f"rm /opt/bin/kube*; sed -i /{network.API_SERVER_NAME}/d /etc/hosts")
+        repository = f"deb [trusted=yes] http://{network.BEHIND_PROXY_NAME}/apt ./"
+        node.ssh(f"rm -f /etc/apt/sources.list.d/*; echo '{repository}' >/etc/apt/sources.list")
         tools = {"kubelet": kubernetes_programs() / "kubelet", "kubectl": "#!/bin/sh\n"}
         rig.downloads.files |= {
             "/node.tar": tar({f"kubernetes/node/bin/{name}": tools[name] for name in tools}),
-            "/provider.tar": tar({"azure-acr-credential-provider": "#!/bin/sh\n"}),
+            **apt_repository(
+                tmp_path_factory.mktemp("package"),
+                "azure-acr-credential-provider",
+                ["1.34.1-1", "1.34.2-1", "1.35.0-1"],
+            ),
             "/azure-cni.tar": tar({"10-azure.conflist": json.dumps(AZURE_NETWORK)}),
         }
         node.start_agent()
@@ -75,12 +97,9 @@ class TestBehindAProxyWithNothingCached:
 
     def test_it_joins_with_each_archive_downloaded_once(self, rig, node):
         assert node.status()["state"] == "ready"
-        assert sorted(rig.downloads.requests) == [
-            "/azure-cni.tar",
-            "/node.tar",
-            "/provider.tar",
-            "/v2/",
-        ]
+        fetched = sorted(path for path in rig.downloads.requests if path.endswith((".tar", ".deb")))
+        assert fetched == ["/apt/1.34.2-1.deb", "/azure-cni.tar", "/node.tar"]
+        assert node.read(f"{PROVIDER}/acr-credential-provider") == "1.34.2-1"
         assert (network.API_SERVER_NAME, 443) in rig.proxy.requests
         digest = hashlib.sha256((kubernetes_programs() / "kubelet").read_bytes()).hexdigest()
         assert node.ssh("sha256sum /opt/bin/kubelet").split()[0] == digest
