@@ -50,7 +50,7 @@ def issued_credential():
 
 def apply(rig, node, changes):
     node.put("/root/payload.json", json.dumps(rig.payload(changes)))
-    return node.ssh.run("aks-node-agent apply /root/payload.json", timeout=400)
+    return node.ssh.run("aks-node-agent apply /root/payload.json", timeout=180)
 
 
 def test_secure_bootstrap_joins_with_no_token(rig):
@@ -79,7 +79,8 @@ class TestOneNodeThroughItsTroubles:
     """In order: each test starts from what the one before left."""
 
     @pytest.fixture(scope="class")
-    def node(self, rig):
+    @classmethod
+    def node(cls, rig):
         token = {"tls_bootstrapping_token": "rig001.ffffffffffffffff"}
         node = rig.provision({"bootstrapping_config": token})
         node.ssh("systemctl stop aks-node-agent")  # It would keep trying.
@@ -110,10 +111,8 @@ class TestOneNodeThroughItsTroubles:
         assert "/24 -j DROP" in node.ssh("ebtables -L AKS-DEDUP-PROMISC")
 
     def test_a_crash_after_registering_is_34_too(self, rig, node):
-        node.ssh("echo 0 >/proc/sys/vm/overcommit_memory")
-        flags = {"--protect-kernel-defaults": "true"}
-        node.ssh("echo vm.overcommit_memory=0 >/etc/sysctl.d/zz-test.conf")
+        flags = {"--kube-reserved": "memory=100Ti"}  # kubelet checks this last of all
         result = apply(rig, node, {"kubelet_config": {"kubelet_flags": flags}})
         assert result.returncode == 34
-        assert "vm/overcommit_memory" in result.stderr
+        assert "invalid Node Allocatable configuration" in result.stderr
         assert "169.254.169.254" not in node.ssh("iptables -S FORWARD")

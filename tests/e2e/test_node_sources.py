@@ -52,7 +52,8 @@ class TestBehindAProxyWithNothingCached:
     PROXY = f"http://user:p%40ss@{network.PROXY_ADDRESS}:{network.PROXY_PORT}"
 
     @pytest.fixture(scope="class")
-    def node(self, rig, tmp_path_factory):
+    @classmethod
+    def node(cls, rig, tmp_path_factory):
         flags = {
             "--image-credential-provider-config": f"{PROVIDER}-config.yaml",
             "--image-credential-provider-bin-dir": PROVIDER,
@@ -61,8 +62,8 @@ class TestBehindAProxyWithNothingCached:
         node = rig.boot(
             {
                 "http_proxy_config": {
-                    "http_proxy": self.PROXY,
-                    "https_proxy": self.PROXY,
+                    "http_proxy": cls.PROXY,
+                    "https_proxy": cls.PROXY,
                     "no_proxy_entries": ["10.0.2.0/24", ".svc"],
                     "proxy_trusted_ca": encoded(rig.cluster.ca_pem),
                 },

@@ -97,9 +97,8 @@ def _isolated_pause_image(config: NodeConfig, facts: Facts) -> Action:
         registry.oras(host, "cp", mirrored, *target, identity=identity)
         shutil.make_archive(str(real), "tar", real)
         host.run(*_CTR_IMAGES, "import", f"--base-name={local_name}", archive)
-        # A tag copies the labels, so the image never has its name without its pin.
-        host.run(*_CTR_IMAGES, "label", f"{local_name}:local", "io.cri-containerd.pinned=pinned")
         host.run(*_CTR_IMAGES, "tag", "--force", f"{local_name}:local", image)
+        host.run(*_CTR_IMAGES, "label", image, "io.cri-containerd.pinned=pinned")
 
     return Action(
         "pause-image",
