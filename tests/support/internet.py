@@ -18,8 +18,11 @@ TRUST_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bu
 
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
-    """A directory with ca, server, client and stranger (another CA), each as .crt and .key."""
-    directory = tmp_path_factory.mktemp("certificates")
+    return make_certificates(tmp_path_factory.mktemp("certificates"))
+
+
+def make_certificates(directory):
+    """Fills it with ca, server, client and stranger (another CA), each as .crt and .key."""
 
     def make(name, *options):
         command = (

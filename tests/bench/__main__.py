@@ -1,0 +1,66 @@
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+import click
+
+from tests.bench import commands, converged, downloads, mig, node, scaling
+from tests.bench.figures import table
+from tests.rig.display import tidy_exit
+from tests.rig.support import say
+
+VM_ROWS = {"node": node.without_gpus, "gpu-node": node.with_gpus}
+LOCAL_ROWS = {
+    "mig": mig.concurrent,
+    "mig-serialised": mig.serialised,
+    "mig-change": mig.change,
+    "forks": converged.first_run,
+    "converged": converged.later_runs,
+    "commands": commands.start_up,
+    "downloads": downloads.side_by_side,
+    "large-payload": scaling.payload,
+    "many-gpus": scaling.gpus,
+}
+ROWS = VM_ROWS | LOCAL_ROWS
+
+
+@click.command(
+    epilog=f"Rows that boot a VM: {', '.join(VM_ROWS)}. Others: {', '.join(LOCAL_ROWS)}."
+)
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROW]...")
+@click.option("--no-vm", is_flag=True, help="Leave out the rows that boot a VM.")
+@click.option("--rounds", type=click.IntRange(1), help="In place of each row's own number.")
+@click.option("--json", "as_json", is_flag=True, help="Print every sample, as JSON.")
+def bench(rows, no_vm, rounds, as_json):
+    """Measure these rows, or all of them. Work and floor take turns."""
+    rows = [row for row in rows or ROWS if not (no_vm and row in VM_ROWS)]
+    conditions, figures = _conditions(), []
+    with tidy_exit():
+        for row in rows:
+            say(f"Measuring {row} ...")
+            figures += [(row, each) for each in ROWS[row](**{"rounds": rounds} if rounds else {})]
+    if as_json:
+        listed = [{"row": row, **figure.as_json()} for row, figure in figures]
+        click.echo(json.dumps({**conditions, "figures": listed}, indent=2))
+    else:
+        click.echo(
+            "{cpus} x {cpu}, Python {python}, load average {load:.1f} at the start.\n".format(
+                **conditions
+            )
+        )
+        click.echo(table(figures))
+
+
+def _conditions():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpus": os.cpu_count(),
+        "cpu": model[1] if model else platform.machine(),
+        "python": platform.python_version(),
+        "load": os.getloadavg()[0],
+    }
+
+
+bench(prog_name="scripts/bench")
