@@ -17,17 +17,32 @@ UNUSED_FOR = 24 * 60 * 60
 
 @contextmanager
 def locked(name, waiting_for):
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / f"{name}.lock").open("a+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.seek(0)
-            say(f"Waiting for {waiting_for}, held by {file.read()}")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        file.truncate(0)
-        print(f"process {os.getpid()} in {Path.cwd()}", end="", file=file, flush=True)
+    """Hold a lock of all this user's checkouts. Those who wait get it in the order they came."""
+    queue = CACHE / f"{name}.queue"
+    queue.mkdir(parents=True, exist_ok=True)
+    place = queue / f"{time.time_ns()}-{os.getpid()}"
+    with (CACHE / f"{name}.lock").open("a+") as lock, place.open("w") as ticket:
+        # flock alone wakes its waiters in any order, so each also locks a ticket while it is here.
+        fcntl.flock(ticket, fcntl.LOCK_EX)
+        lock.seek(0)
+        notice = [f"Waiting for {waiting_for}, held by {lock.read()}"]
+        for earlier in sorted(path for path in queue.iterdir() if path < place):
+            with earlier.open("a") as file:
+                _acquire(file, notice)
+            earlier.unlink(missing_ok=True)
+        _acquire(lock, notice)
+        lock.truncate(0)
+        print(f"process {os.getpid()} in {Path.cwd()}", end="", file=lock, flush=True)
         yield
+
+
+def _acquire(file, unsaid):
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if unsaid:
+            say(unsaid.pop())
+        fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def holder(name):
