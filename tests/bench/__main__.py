@@ -9,7 +9,8 @@ import click
 from tests.bench import commands, converged, downloads, mig, node, scaling
 from tests.bench.figures import table
 from tests.rig.display import tidy_exit
-from tests.rig.support import say
+from tests.rig.rig import open_rig
+from tests.rig.support import CHECKOUT, run, say
 
 VM_ROWS = {"node": node.without_gpus, "gpu-node": node.with_gpus}
 LOCAL_ROWS = {
@@ -37,10 +38,13 @@ def bench(rows, no_vm, rounds, as_json):
     """Measure these rows, or all of them. Work and floor take turns."""
     rows = [row for row in rows or ROWS if not (no_vm and row in VM_ROWS)]
     conditions, figures = _conditions(), []
+    options = {"rounds": rounds} if rounds else {}
     with tidy_exit():
-        for row in rows:
-            say(f"Measuring {row} ...")
-            figures += [(row, each) for each in ROWS[row](**{"rounds": rounds} if rounds else {})]
+        if in_vm := [row for row in rows if row in VM_ROWS]:
+            run(CHECKOUT / "scripts/setup", "--vm")
+            with open_rig() as rig:
+                figures += _measure(in_vm, rig=rig, **options)
+        figures += _measure([row for row in rows if row in LOCAL_ROWS], **options)
     if as_json:
         listed = [{"row": row, **figure.as_json()} for row, figure in figures]
         click.echo(json.dumps({**conditions, "figures": listed}, indent=2))
@@ -51,6 +55,13 @@ def bench(rows, no_vm, rounds, as_json):
             )
         )
         click.echo(table(figures))
+
+
+def _measure(rows, **options):
+    for row in rows:
+        say(f"Measuring {row} ...")
+        for figure in ROWS[row](**options):
+            yield row, figure
 
 
 def _conditions():

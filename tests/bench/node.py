@@ -10,8 +10,7 @@ from tests.bench import idle
 from tests.bench.figures import Figure, alternate, column
 from tests.bench.mig import LATENCY
 from tests.rig import payloads
-from tests.rig.rig import open_rig
-from tests.rig.support import CHECKOUT, RigError, run, say, wait_until
+from tests.rig.support import RigError, say, wait_until
 
 _UPTIME = "cut -d' ' -f1 /proc/uptime"
 _RELOADS = "journalctl --quiet --output=cat _PID=1 | grep -cE '^Reloading(\\.|\\.\\.\\.)$' || true"
@@ -48,19 +47,17 @@ _GPUS = Scenario(
 )
 
 
-def without_gpus(rounds=2):
-    yield from _compare(_PLAIN, rounds, at_most=1.3)
+def without_gpus(rig, rounds=2):
+    yield from _compare(rig, _PLAIN, rounds, at_most=1.3)
 
 
-def with_gpus(rounds=2):
-    yield from _compare(_GPUS, rounds, at_most=1.4)
+def with_gpus(rig, rounds=2):
+    yield from _compare(rig, _GPUS, rounds, at_most=1.4)
 
 
-def _compare(scenario, rounds, at_most):
-    run(CHECKOUT / "scripts/setup", "--vm")
-    with open_rig() as rig:
-        trial = _Trial(rig, scenario)
-        runs, floors = alternate(rounds, trial.agent, trial.floor)
+def _compare(rig, scenario, rounds, at_most):
+    trial = _Trial(rig, scenario)
+    runs, floors = alternate(rounds, trial.agent, trial.floor)
     registered, floor = column(runs, "registered"), column(floors, "registered")
     bare = [each["registered"] - each["python"] for each in floors]
     yield Figure("`systemctl start` to registered", "s", registered, floor, at_most)
@@ -86,12 +83,13 @@ class _Trial:
         if (status := node.wait())["state"] != "ready":
             raise RigError(f"The agent is {status['state']}: {status['error']}\n{node.logs()}")
         steps = [step for phase in status["phases"] for step in phase["steps"]]
-        slow = {step["key"]: step["seconds"] for step in steps if step["seconds"] >= 0.3}
-        say(f"Registered in {registered:.1f} s. The slow steps: {json.dumps(slow)}")
+        slow = {step["key"]: step["seconds"] for step in steps if step["seconds"] >= 0.2}
+        parts = _parts(status, float(began))
+        say(f"Registered in {registered:.1f} s. {json.dumps(parts | slow, indent=2)}")
         self._final_files = _pack(node, steps)
         return {
             "registered": registered,
-            "parts": _parts(status, float(began)),
+            "parts": parts,
             "reloads": int(node.ssh(_RELOADS)) - reloads,
             "reboots": int(node.ssh.boot_id() != boot_id),
             "idle": idle.observe(node),
@@ -151,5 +149,7 @@ def _parts(status, began):
 def _pack(node, steps):
     changed = (step["key"].partition(":") for step in steps if step["change"])
     paths = [path for kind, _, path in changed if kind in ("file", "directory")]
-    command = shlex.join(["tar", "--create", "--no-recursion", *paths, *_SERVING_FILES])
+    command = shlex.join(
+        ["tar", "--create", "--no-recursion", "--ignore-failed-read", *paths, *_SERVING_FILES]
+    )
     return base64.b64decode(_bash(node, f"set -o pipefail; {command} | base64"))

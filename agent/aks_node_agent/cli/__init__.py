@@ -118,4 +118,6 @@ def main() -> None:
     sys.modules["rich"] = None  # type: ignore[assignment]
     # Imports make many objects and no garbage, and by default every 700 start a collection.
     gc.set_threshold(50_000)
-    sys.exit(invoke(sys.argv[1:]))
+    code = invoke(sys.argv[1:])
+    gc.freeze()  # or the exit searches every module for garbage
+    sys.exit(code)

@@ -9,7 +9,8 @@ from aks_node_agent.config.model.option import stated_leaves
 from aks_node_agent.config.secret import Secret
 from aks_node_agent.mig.layout import BadLayout, parse_name
 from aks_node_agent.payload import envelopes
-from aks_node_agent.payload.dialects import aks_node_config, cse, draft
+from aks_node_agent.payload.dialects import aks_node_config
+from aks_node_agent.payload.dialects.protojson import spellings_in
 from aks_node_agent.payload.dialects.translation import Translation
 from aks_node_agent.payload.document import USER_DATA, Document
 from aks_node_agent.payload.findings import BadPayload, Finding, warning
@@ -55,12 +56,18 @@ def _first_payload(candidates: Iterable[envelopes.Unwrapped]) -> Translation:
     refusal: BadPayload = envelopes.not_a_payload()
     for candidate in candidates:
         if isinstance(candidate, envelopes.ShellText):
+            from aks_node_agent.payload.dialects import cse
+
             if cse.recognises(candidate):
                 return cse.translate(candidate)
             refusal = envelopes.refusal_of(candidate)
-        elif draft.recognises(candidate):
-            return draft.translate(candidate)
-        elif aks_node_config.recognises(candidate):
+            continue
+        if candidate.keys() - spellings_in(NodeConfig).keys():
+            from aks_node_agent.payload.dialects import draft  # a second model to load
+
+            if draft.recognises(candidate):
+                return draft.translate(candidate)
+        if aks_node_config.recognises(candidate):
             return aks_node_config.translate(candidate)
     raise refusal
 
