@@ -2,8 +2,8 @@
 
 import base64
 import contextlib
-import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -90,11 +90,11 @@ class ApiServer:
                 yield got
 
     def _file(self, name: str, opened: contextlib.ExitStack) -> str | None:
-        """`ssl` reads certificates and keys only from files. One in memory leaves no key behind."""
+        """`ssl` reads certificates and keys only from files. A nameless one leaves no key behind."""
         if data := self.fields.get(f"{name}-data"):
-            opened.callback(os.close, descriptor := os.memfd_create(name))
-            os.write(descriptor, base64.b64decode(data))
-            return f"/proc/self/fd/{descriptor}"
+            file = opened.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            file.write(base64.b64decode(data))
+            return f"/proc/self/fd/{file.fileno()}"
         if not (path := self.fields.get(name)):
             return None
         if not self.host.files.exists(path):
