@@ -1,0 +1,26 @@
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import yaml
+
+from aks_node_agent.engine.prefetch import Prefetcher
+from aks_node_agent.host.files import Files
+from aks_node_agent.payload import reader
+from tests.reliability.campaign import Bench
+from tests.support.nvidia import plug_gpus
+
+
+@pytest.fixture
+def bench(agent, nvml, monkeypatch):
+    plug_gpus(agent.machine, nvml, "h100-80gb", 2, nvswitches=1)
+    # One thing at a time, so that every run passes through the same states.
+    host = agent.machine.host
+    agent.machine.host = replace(host, settings=replace(host.settings, mig_concurrent=False))
+    monkeypatch.setattr(Prefetcher, "start", lambda *_: None)
+    # These are pure, and would take half of the time.
+    for owner, name in ((Files, "path"), (reader, "read_unvalidated"), (yaml, "safe_load")):
+        monkeypatch.setattr(owner, name, cache(getattr(owner, name)))
+    bench = Bench(agent, nvml, monkeypatch)
+    yield bench
+    bench.close()
