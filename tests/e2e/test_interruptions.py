@@ -37,6 +37,12 @@ def test_a_stuck_daemon_is_restarted_by_the_watchdog_and_stops_when_told(node):
     assert node.wait(timeout=90)["state"] == "ready"
 
 
+def test_kubelet_gets_over_a_key_that_a_power_cut_has_emptied(node):
+    key = "/var/lib/kubelet/pki/kubelet-client-current.pem"
+    node.ssh(f"systemctl stop kubelet; truncate --size 0 {key}; systemctl start kubelet")
+    wait_until(lambda: node.ssh.run(f"test -s {key}").returncode == 0, "a new key", 60, 2)
+
+
 def test_a_full_disk_is_named_and_the_node_recovers_when_it_is_freed(node):
     fill = "fallocate --length 1T /filler; for size in 1M 4k 1k; do"
     node.ssh.run(f"{fill} dd if=/dev/zero of=/filler.$size bs=$size count=999; sync; done")

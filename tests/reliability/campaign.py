@@ -83,12 +83,13 @@ class Copy:
     gpus: bytes
     moment: str = field(default="", compare=False)
 
-    @property
-    def essence(self):
-        """A temporary file is only ever deleted, so what it holds makes no difference."""
-        paths = (path for path in self.files if not _REPORTS.match(path))
-        files = {path: None if path.endswith(STAGED) else self.files[path] for path in paths}
-        return files, self.software, self.gpus
+    def covers(self, earlier):
+        """It is the same but for logs, or worse only by a temporary file that lies about."""
+        changed = {path for path, _ in self.files.items() ^ earlier.files.items()}
+        return (self.software, self.gpus) == (earlier.software, earlier.gpus) and all(
+            _REPORTS.match(path) or (path.endswith(STAGED) and path in self.files)
+            for path in changed
+        )
 
 
 @dataclass
@@ -124,19 +125,16 @@ class Bench:
 
         def copy(moment):
             nonlocal last
-            if (essence := (now := self.copy(moment)).essence) != last:
-                recording.copies.append(now)
-            last = essence
+            now = self.copy(moment)
+            if last and now.covers(last):
+                recording.copies.pop()
+            recording.copies.append(last := now)
 
         @contextlib.contextmanager
         def around(what):
             recording.operations += 1
             copy(f"before {what}")
-            _file_watchers.append(lambda *_: None)  # a stand-in's own writes are not the agent's
-            try:
-                yield
-            finally:
-                _file_watchers.pop()
+            yield
             copy(f"after {what}")
 
         def write(event, path):
@@ -171,7 +169,7 @@ class Bench:
                 if found := differences(self.outcome(), recording.outcome):
                     faults[copy.moment] = found
                     continue
-            known += passed
+            known.extend(passed)
         self._after_phase = lambda _state: None
         return faults
 
@@ -284,7 +282,8 @@ class Bench:
                 unit = command.argv[-1]
                 starts = unit in machine.units and machine.units[unit].starts
                 with self._around(" ".join(command.argv[:6])):
-                    result = program(machine, command)
+                    with before_each_write(machine, lambda *_: None):  # not the agent's writes
+                        result = program(machine, command)
                     if unit in machine.units and machine.units[unit].starts != starts:
                         self._read_at_start[unit] = self._inputs_of(unit)
                     if command.argv[:3] == ("nvidia-ctk", "cdi", "generate"):
@@ -353,12 +352,19 @@ def _is_incidental(path):
 def _steady(path, content):
     if path == f"{STATE}/ledger.json":
         return {**json.loads(content), "crc32": None}  # the order of its entries may differ
+    if path == f"{STATE}/artifacts.json":
+        return json.loads(content)["receipts"]
     return None if path == RESULT else content
+
+
+def _contrast(found, wanted):
+    start = max(0, len(os.path.commonprefix([found, wanted])) - 40)  # noqa: RUF071
+    return f"{found[start:][:160]} in place of {wanted[start:][:160]}"
 
 
 def differences(found, wanted):
     return {
-        key: (found.get(key), wanted.get(key))
+        key: _contrast(repr(found.get(key)), repr(wanted.get(key)))
         for key in found.keys() | wanted.keys()
         if found.get(key) != wanted.get(key)
     }

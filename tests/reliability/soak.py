@@ -11,17 +11,10 @@ import click
 
 from aks_node_agent.report.reporter import PROVISION_LOG
 from tests.rig.display import tidy_exit
+from tests.rig.payloads import DEMO
 from tests.rig.rig import open_rig
-from tests.rig.support import RigError, say
+from tests.rig.support import RigError, say, wait_until
 
-PAYLOAD = {
-    "gpu_config": {
-        "config_gpu_driver": True,
-        "enable_managed_gpu": True,
-        "mig_profile_layout": ["MIG3g", "MIG2g", "MIG1g", "MIG1g"],
-        "mig_strategy": "Mixed",
-    }
-}
 BLOWS = {"kill": 3, "power cut": 2}
 """How many times in one run."""
 PATIENCE = 180
@@ -83,7 +76,8 @@ def disturbed(rig, reference, seed):
         else:
             node.ssh(wait, timeout=PATIENCE)
             node.power_cut()
-    node.wait(timeout=PATIENCE)  # nobody starts the agent but systemd
+    wait_until(lambda: node.unit("aks-node-agent") == "active", "systemd to start the agent", 90, 2)
+    node.wait(timeout=PATIENCE)
     found = _end_state(node)
     return [
         *(f"lacks {line}" for line in reference.end_state - found),
@@ -96,7 +90,7 @@ def blow_of(seed):
 
 
 def _fresh_node(rig):
-    node = rig.boot(PAYLOAD, gpu="h100-80gb", count=2)
+    node = rig.boot(DEMO, gpu="h100-80gb", count=2)
     node.ssh(f"touch {_STAMP}; sync")
     return node
 

@@ -4,8 +4,11 @@ import stat
 
 import pytest
 
+from aks_node_agent.engine import store
+from aks_node_agent.engine.ledger import Ledger
 from aks_node_agent.report.verdict import COMPLETE, RESULT
 from tests.reliability.campaign import STAGED, STATE, differences
+from tests.rig.archives import tar
 from tests.rig.payloads import merged
 from tests.support.joinable import TOKEN
 
@@ -48,8 +51,11 @@ def exposed_secrets(copy):
     ]
 
 
-def test_a_first_provisioning(bench, tally):
-    bench.agent.deliver(FIRST)
+def test_a_first_provisioning(bench, internet, tally):
+    bench.agent.files.remove_tree("/opt/cni")
+    plugins = {name: name for name in ("bridge", "host-local", "loopback", "portmap")}
+    url = internet.offer("/cni.tgz", tar(plugins))
+    bench.agent.deliver({**FIRST, "network_config": {"cni_plugins_url": url}})
     recording = bench.record(bench.agent.start)
     tally(recording)
     assert recording.outcome["status"][0] == "ready"
@@ -69,8 +75,10 @@ def test_a_change_on_day_two(bench, tally):
     recording = bench.record(lambda: agent.apply(second))
     tally(recording)
     changed = differences(recording.outcome, before)
-    for unit in ("containerd", "kubelet", "nvidia-device-plugin"):
-        assert f"what {unit}.service has read" in changed
+    assert "containerd.service" in changed
+    assert {f"what {it}.service has read" for it in ("kubelet", "nvidia-device-plugin")} <= {
+        *changed
+    }
     assert all(ACCEPTED in copy.files for copy in recording.copies)
 
     # Until the new payload is saved, the node stays as it was.
@@ -82,7 +90,8 @@ def test_a_change_on_day_two(bench, tally):
     for copy in unheard:
         bench.restore(copy)
         agent.start()
-        assert all(path.endswith(STAGED) for path in differences(bench.outcome(), before))
+        found = differences(bench.outcome(), before)
+        assert all(path.endswith(STAGED) for path in found), (copy.moment, found)
     assert bench.resume_from_each(recording.copies[len(unheard) :], recording, agent.start) == {}
 
 
@@ -101,20 +110,22 @@ def test_a_change_that_is_being_rolled_back(bench, tally):
     recording = bench.record(lambda: agent.apply(limit))
     tally(recording)
     assert "rolled back" in recording.outcome["status"][3][0]
-    faults = bench.resume_from_each(recording.copies[2:], recording, agent.start)
+    faults = bench.resume_from_each(recording.copies[1:], recording, agent.start)
     # Only the warning of the roll-back may be lost with the run that gave it.
     assert {key for found in faults.values() for key in found} <= {"status"}
-    assert {found["status"][0][0] for found in faults.values()} <= {"ready"}
+    assert all(found["status"].startswith("('ready', 0, '', [])") for found in faults.values())
 
 
 def test_the_campaign_notices_a_forgotten_restart(bench):
     agent = bench.agent
     assert agent.apply().code == 0
     recording = bench.record(lambda: agent.apply({"kubelet_config": CHANGES["kubelet_config"]}))
-    copy = next(it for it in recording.copies if b"=42" in it.files["/etc/default/kubelet"][1])
+    copy = [it for it in recording.copies if b"--max-pods=42" not in it.software][-1]
 
     def forgetfully():
-        agent.files.remove(f"{STATE}/ledger.json")
+        ledger = Ledger.load(agent.machine.host)
+        ledger.settle()
+        store.save(agent.machine.host, "ledger", ledger.as_record())
         agent.start()
 
     faults = bench.resume_from_each([copy], recording, forgetfully)

@@ -23,6 +23,8 @@ class Timeline:
 
 def keep_timeline(host: Host, status: Status) -> None:
     """Later runs change little and push this one out of the history, so it is kept apart."""
+    if host.files.exists(store.record_path(host, RECORD)):
+        return
     record: dict[str, Any] = {"status": status.as_json()}
     with contextlib.suppress(Failure, ValueError, KeyError):
         boot = host.run("systemctl", "show", "--property=UserspaceTimestampMonotonic", "--value")
@@ -32,6 +34,10 @@ def keep_timeline(host: Host, status: Status) -> None:
         record["agent_started"] = int(shown[start]) / 1e6
     with contextlib.suppress(OSError):  # The node is no worse without it.
         store.save(host, RECORD, record)
+
+
+def forget_timeline(host: Host) -> None:
+    host.files.remove(store.record_path(host, RECORD))
 
 
 def kept_timeline(host: Host) -> Timeline | None:

@@ -17,7 +17,7 @@ from aks_node_agent.report.cluster import tell_cluster
 from aks_node_agent.report.history import keep_run
 from aks_node_agent.report.log_collector import collect_logs
 from aks_node_agent.report.reporter import Reporter, Watcher
-from aks_node_agent.report.timeline import keep_timeline
+from aks_node_agent.report.timeline import forget_timeline, keep_timeline
 from aks_node_agent.run import accepted
 from aks_node_agent.run.accepted import Assignment
 from aks_node_agent.run.bundle import leave_failure_bundle
@@ -111,9 +111,6 @@ def enforce(
         if previous and failure.code == ExitCode.REBOOT_REQUIRED:
             outcome = replace(outcome, state="degraded")
     outcome = _conclude(reporter, outcome, marker, time_for_verdict(assignment.config), resumed)
-    was_a_node = previous and not previous.config.pre_provision_only
-    if outcome.state in ("ready", "degraded") and not was_a_node:
-        keep_timeline(host, reporter.status)
     if outcome.state != "reboot-pending":
         tell_cluster(host_for(host, assignment.config), reporter.status)
     return outcome
@@ -123,6 +120,8 @@ def _begin(host: Host, assignment: Assignment, previous: Assignment | None) -> N
     """From here on, the next start finishes what a kill cuts short."""
     if previous:
         mend_ledger(host, previous)
+    if not previous or previous.config.pre_provision_only:
+        forget_timeline(host)
     if assignment == previous:
         accepted.discard(host, "candidate")
     else:
@@ -160,6 +159,7 @@ def _conclude(
                 reporter.write_verdict(marker)
                 keep_run(host, reporter.status)
             if outcome.state in ("ready", "degraded"):
+                keep_timeline(host, reporter.status)
                 accepted.set_unfinished(host, False)
         except OSError as error:
             cause = outcome.error or f"cannot write {verdict.RESULT}: {error.strerror}"

@@ -92,23 +92,28 @@ class Artifact(_Fetching):
     def _install_from(self, host: Host, source: Source) -> None:
         path = source.fetch(host)
         receipts = _load_receipts(host)
-        # Withdrawn first, so that after a kill no receipt vouches for another version's file.
-        if stale := receipts.keys() & map(self._receipt_key, self.files.values()):
-            receipts = {key: receipt for key, receipt in receipts.items() if key not in stale}
+        # Or after a kill some of the files would pass for all, ours or somebody else's.
+        begun = {self._receipt_key(to): ["unfinished"] for to in self.files.values()}
+        store.save(host, _RECORD, {"receipts": receipts | begun})
+        try:
+            placed = self._place(host, source, path)
+        except Failure:  # No file has been replaced.
             store.save(host, _RECORD, {"receipts": receipts})
-        if isinstance(source, Program):
-            placed = {to: [_link(host, path, to)] for to in self.files.values()}
-        else:
-            try:
-                placed = self._unpack(host, path, source.label)
-            except archives.Damaged:
-                if not source.discard(host):
-                    raise
-                # Once more only: what is damaged twice is damaged on the server.
-                placed = self._unpack(host, source.fetch(host), source.label)
+            raise
         for destination, paths in placed.items():
             receipts[self._receipt_key(destination)] = [self._origin(source), *paths]
         store.save(host, _RECORD, {"receipts": receipts})
+
+    def _place(self, host: Host, source: Source, path: str) -> dict[str, list[str]]:
+        if isinstance(source, Program):
+            return {to: [_link(host, path, to)] for to in self.files.values()}
+        try:
+            return self._unpack(host, path, source.label)
+        except archives.Damaged:
+            if not source.discard(host):
+                raise
+        # Once more only: what is damaged twice is damaged on the server.
+        return self._unpack(host, source.fetch(host), source.label)
 
     def _unpack(self, host: Host, archive: str, label: str) -> dict[str, list[str]]:
         placed: dict[str, list[str]] = {to: [] for to in self.files.values()}

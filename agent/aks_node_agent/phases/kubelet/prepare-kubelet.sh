@@ -33,6 +33,13 @@ mkdir -p /var/lib/kubelet /var/lib/cni
 mountpoint -q /var/lib/kubelet || mount --bind /var/lib/kubelet /var/lib/kubelet
 mount --make-shared /var/lib/kubelet
 
+# kubelet does not flush its keys, so a power cut can leave one empty. It makes a missing one anew,
+# but exits over an empty one.
+set +f
+for key in /var/lib/kubelet/pki/*; do
+    if [ -f "$key" ] && [ ! -s "$key" ]; then rm "$key"; fi
+done
+
 # kubelet makes this socket anew as the last part of its start, which the agent looks out for.
 rm -f /var/lib/kubelet/device-plugins/kubelet.sock
 
