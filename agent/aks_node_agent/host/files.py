@@ -133,6 +133,10 @@ class Files:
         with contextlib.suppress(*_ABSENT):
             shutil.rmtree(self._reach(name))
 
+    def half_written(self, directory: str) -> list[str]:
+        """What killed writers have left there."""
+        return self.glob(f"{directory}/.*.aks-new")
+
     def flush(self) -> None:
         """Makes durable what other programs wrote. Call it before recording their work as done."""
         import ctypes

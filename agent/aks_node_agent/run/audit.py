@@ -26,7 +26,7 @@ _BOOT_UNIT_PATIENCE = 900
 def audit(reporter: Reporter, assignment: Assignment, *, patient: bool) -> None:
     reporter.redact.learn(secrets_of(assignment.config))
     host, status = reporter.host, reporter.status
-    if not status.phases and (last := last_run(host)):
+    if all(phase.state == "pending" for phase in status.phases) and (last := last_run(host)):
         status.phases, status.source = last.phases, last.source
     # Not the units: at boot they have yet to start.
     for each in claim_drift(host, units=False):

@@ -88,7 +88,7 @@ def leave_failure_bundle(host: Host, status: Status) -> None:
     earlier, last = failure_bundles(host), last_run(host)
     if earlier and last and last.error == status.error:
         return
-    for path in earlier[: 1 - _FAILURE_BUNDLES_KEPT]:
+    for path in (*earlier[: 1 - _FAILURE_BUNDLES_KEPT], *host.files.half_written(FAILURE_BUNDLES)):
         host.files.remove(path)
     name = bundle_name(host)
     with host.files.replacing(f"{FAILURE_BUNDLES}/{name}.tar.gz", 0o600) as file:

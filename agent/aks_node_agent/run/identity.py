@@ -96,6 +96,7 @@ def traces_of_vm(host: Host) -> list[str]:
     """What a run leaves that holds for one VM alone: its payload, verdict and keys."""
     return [
         *(store.record_path(host, name) for name in accepted.RECORDS),
+        *host.files.half_written(host.settings.state_dir),
         *(verdict.COMPLETE, verdict.BASE_COMPLETE, verdict.RESULT, KUBECONFIG),
         *host.files.glob("/var/lib/kubelet/pki/*"),
         *host.files.glob("/etc/kubernetes/certs/kubeletserver.*"),
