@@ -9,11 +9,11 @@ from aks_node_agent.engine.outline import Item
 from aks_node_agent.host.commands import Result
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import Systemd
 from aks_node_agent.phases.gpu import hardware
 from aks_node_agent.phases.gpu_driver import baked
 from aks_node_agent.phases.gpu_driver.driver import Driver, Installation, by_number
 from aks_node_agent.phases.gpu_driver.flavour import Flavour
-from aks_node_agent.steps.unit import RELOAD_UNITS
 from aks_node_agent.steps.unit_file import drop_in
 
 _MCR = "mcr.microsoft.com"
@@ -38,7 +38,6 @@ def driver(config: NodeConfig, facts: Facts, flavour: Flavour) -> Iterator[Item]
         "10-aks-tolerate-generate-failure.conf",
         {"Service": {"SuccessExitStatus": "1 2 127"}},
     )
-    yield RELOAD_UNITS
     yield InstallerImage(
         flavour=flavour,
         enforce=config.gpu_config.config_gpu_driver,
@@ -69,6 +68,7 @@ class InstallerImage(Driver):
         for source, target in _SHARED_DIRECTORIES.items():
             host.files.make_directory(source)
             options.append(f"--mount=type=bind,src={source},dst={target},options=rbind")
+        Systemd(host).reload_units()  # for the drop-in above; not a step, as few runs install
         host.progress(f"running {image}")
         result = _ctr(
             host, "run", *options, image, _CONTAINER, "/entrypoint.sh", "install", check=False
