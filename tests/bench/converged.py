@@ -1,5 +1,7 @@
 """What a run does to a FakeMachine, counted. Counts do not vary, so there is one round."""
 
+import io
+from contextlib import redirect_stderr
 from unittest.mock import patch
 
 from aks_node_agent.host.nvml import client
@@ -33,7 +35,9 @@ def later_runs(rounds=1):
         node.apply(DEMO)
         yield _changes("`apply` again", node, nvml, lambda: node.run("apply"))
         node.reboot()
-        yield _changes("The daemon's start in a later boot", node, nvml, node.start)
+        with redirect_stderr(io.StringIO()):  # where the daemon logs with no journal
+            later_boot = _changes("The daemon's start in a later boot", node, nvml, node.start)
+    yield later_boot
 
 
 def _programs(name, machine):
