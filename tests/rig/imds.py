@@ -22,6 +22,7 @@ class Imds:
     user_data: bytes = b""
     tags: dict = field(default_factory=dict)
     vm_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    secondary_macs: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     """Answers to the next requests: an HTTP status, or a function that is given the request."""
     requests: list = field(default_factory=list)
@@ -93,7 +94,8 @@ class Imds:
             "ipv6": {"ipAddress": []},
             "macAddress": network.NODE_MAC.replace(":", "").upper(),
         }
-        return {"compute": compute, "network": {"interface": [interface]}}
+        others = [{"macAddress": mac.replace(":", "").upper()} for mac in self.secondary_macs]
+        return {"compute": compute, "network": {"interface": [interface, *others]}}
 
 
 def _error(status, message):
