@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aks_node_agent.config.failure import ExitCode, Failure
-from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.config.model import NodeConfig, secrets_of
+from aks_node_agent.config.redaction import Redactor
 from aks_node_agent.engine.outline import Outline
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.typical import typical_facts
@@ -24,7 +25,9 @@ def render(config: NodeConfig, system: str) -> Rendering:
     with typical_facts(system) as facts:
         outlines = [phase.outline(config, facts) for phase in PHASES]
     files = sorted(_files(outlines), key=lambda file: file.path)
-    warnings = dict.fromkeys(text for outline in outlines for text in outline.warnings)
+    redact = Redactor()
+    redact.learn(secrets_of(config))
+    warnings = dict.fromkeys(redact(text) for outline in outlines for text in outline.warnings)
     return Rendering(tuple(files), tuple(warnings))
 
 

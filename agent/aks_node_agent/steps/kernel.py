@@ -8,10 +8,15 @@ from aks_node_agent.engine.retry import LOCAL, Retry
 from aks_node_agent.engine.step import Change, Step
 from aks_node_agent.host.machine import Host
 
-# kube-proxy resizes the connection table, and the kernel rounds or clamps some values. These are
-# set when the wanted value changes and never compared, or every run would find them different.
+# kube-proxy resizes the connection table, and the kernel rounds, clamps or respells some values.
+# These are set when the wanted value changes and never compared, or every run would differ.
 _NOT_COMPARED = frozenset(
-    ("net.netfilter.nf_conntrack_max", "net.netfilter.nf_conntrack_buckets", "kernel.threads-max")
+    (
+        "net.netfilter.nf_conntrack_max",
+        "net.netfilter.nf_conntrack_buckets",
+        "net.ipv4.ip_local_reserved_ports",
+        "kernel.threads-max",
+    )
 )
 
 
