@@ -140,7 +140,7 @@ WITH_FEATURES_ON = (
             "carried/localdns_corefile_base": Base64(b64("plain")),
         },
     ),
-    NODES["azurelinux-3.mig"],
+    amended("azurelinux-3.mig", {"gpu_config/mig_profile_layout": ("MIG1g",)}),
     amended("bare", {"carried/containerd_config": Base64(b64(NVIDIA_RUNTIME))}),
 )
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from aks_node_agent.host.distros import Distro, distro_of, os_release
-from aks_node_agent.host.machine import Host
+from aks_node_agent.host.machine import Host, agent_command
 from aks_node_agent.host.udev import PciDevice
 
 if TYPE_CHECKING:
@@ -38,6 +38,10 @@ class Facts:
     @cached_property
     def arch(self) -> str:
         return "arm64" if platform.machine() == "aarch64" else "amd64"
+
+    @cached_property
+    def agent_command(self) -> tuple[str, ...]:
+        return agent_command()
 
     @cached_property
     def kernel(self) -> str:

@@ -17,11 +17,13 @@ from aks_node_agent.host.udev import PciDevice, scan_pci
 if TYPE_CHECKING:
     from aks_node_agent.host.nvml.client import Standby
 
+PACKAGED_COMMAND = ("/usr/bin/aks-node-agent",)
+
 
 def agent_command() -> tuple[str, ...]:
     """How a unit starts this same installation of the agent, be it a package or a virtualenv."""
     if Path(__file__).is_relative_to("/usr/lib/aks-node-agent"):
-        return ("/usr/bin/aks-node-agent",)
+        return PACKAGED_COMMAND
     return sys.executable, "-I", "-m", "aks_node_agent"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aks_node_agent.host.commands import Command, ProgramMissing, Result
 from aks_node_agent.host.facts import Facts
-from aks_node_agent.host.machine import Host
+from aks_node_agent.host.machine import PACKAGED_COMMAND, Host
 
 # Path, then as much of the content as the phases read.
 _EVERY_OS = {
@@ -45,7 +45,7 @@ def typical_facts(system: str) -> Iterator[Facts]:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         facts = Facts(host)
-        facts.arch = "amd64"
+        facts.arch, facts.agent_command = "amd64", PACKAGED_COMMAND
         yield facts
 
 

@@ -41,5 +41,5 @@ def _partitioned(config: NodeConfig, facts: Facts, layout: Layout) -> Iterator[I
         mixed=intent.plugin_strategy(config, facts) == "mixed",
         managed=intent.advertiser(config, facts) is intent.Advertiser.DEVICE_PLUGIN,
     )
-    yield from boot.steps()
+    yield from boot.steps(facts.agent_command)
     yield Summary(str(layout))

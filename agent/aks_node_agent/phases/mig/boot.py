@@ -7,7 +7,7 @@ from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.retry import Retry
 from aks_node_agent.host.facts import Facts
-from aks_node_agent.host.machine import Host, agent_command
+from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
 from aks_node_agent.mig import partitioner
 from aks_node_agent.phases.gpu import hardware, intent, units
@@ -33,8 +33,7 @@ _UNIT_SECONDS = 420
 _BEFORE = (units.DEVICE_PLUGIN, units.DRA_DRIVER, units.DCGM, units.DCGM_EXPORTER, units.KUBELET)
 
 
-def steps() -> Iterator[Item]:
-    agent = agent_command()
+def steps(agent: tuple[str, ...]) -> Iterator[Item]:
     yield Action(
         "mig-boot-turn",
         "mark the GPUs as partitioned in this boot",
