@@ -76,7 +76,8 @@ def serve_repository(rig, directory, kernel):
 
 class TestAzureLinux:
     @pytest.fixture(scope="class")
-    def node(self, rig, tmp_path_factory):
+    @classmethod
+    def node(cls, rig, tmp_path_factory):
         options = {
             "custom_ca_certs": [b64(rig.cluster.ca_pem)],
             "disable_pubkey_auth": True,

@@ -1,6 +1,7 @@
 """One node with nearly every option on, judged by the running kernel and processes."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -111,7 +112,9 @@ PREPARE = """set -e
     printf 'Match User entra\\n  PubkeyAuthentication yes\\n' >>/etc/ssh/sshd_config
     mkdir -p /mnt/aks/kubelet && touch /mnt/aks/kubelet/from-an-earlier-node
 """
-WIPE_TEMPORARY_DISK = "sync; fsfreeze -f /mnt; dd if=/dev/zero of=/dev/vdb bs=1M count=1 oflag=direct"
+WIPE_TEMPORARY_DISK = (
+    "sync; fsfreeze -f /mnt; dd if=/dev/zero of=/dev/vdb bs=1M count=1 oflag=direct"
+)
 # What cloud-init does at boot.
 FORMAT_AT_BOOT = "sed -i 's/defaults,nofail/&,x-systemd.makefs/' /etc/fstab"
 
@@ -126,7 +129,8 @@ def mounts(node, path):
 
 class TestNearlyEveryOption:
     @pytest.fixture(scope="class")
-    def provisioned(self, rig):
+    @classmethod
+    def provisioned(cls, rig):
         node = rig.boot(OPTIONS | {"custom_ca_certs": [b64(rig.cluster.ca_pem)]}, files=FILES)
         node.imds.secondary_macs.append(SECOND_MAC)
         node.ssh(PREPARE)
@@ -135,7 +139,8 @@ class TestNearlyEveryOption:
         return node
 
     @pytest.fixture(scope="class", params=["first boot", "rebooted", "disk wiped"])
-    def node(self, provisioned, request):
+    @classmethod
+    def node(cls, provisioned, request):
         node = provisioned
         if request.param != "first boot":
             node.ssh("touch /var/lib/kubelet/from-the-last-boot")
@@ -153,6 +158,7 @@ class TestNearlyEveryOption:
         status = node.status()
         assert (status["state"], status["drift"]) == ("ready", [])
         assert node.ssh("systemctl --failed --no-legend") == ""
+        assert not re.findall(".*(?:timed out|ordering cycle).*", node.ssh("journalctl _PID=1"))
 
     def test_kernel(self, node):
         wanted = {
@@ -218,7 +224,8 @@ class TestNearlyEveryOption:
         assert "search corp.test" in resolver
         assert "192.168.77.53" not in resolver
         # The rig's network has no IPv6, but a lease shows that networkd heeds `DHCP=yes`.
-        wait_until(lambda: node.exists("/run/systemd/netif/leases/2"), "eth0's lease", 60)
+        lease = f"/run/systemd/netif/leases/{node.read('/sys/class/net/eth0/ifindex')}"
+        wait_until(lambda: node.exists(lease), "eth0's lease", 60)
 
     def test_localdns_and_upgrades(self, node):
         limits = node.ssh("cat /sys/fs/cgroup/localdns.slice/{memory,cpu}.max").splitlines()
@@ -242,13 +249,14 @@ class TestNearlyEveryOption:
         assert "mcr.azure.cn/oss/v2/kubernetes/pause" in node.ssh("ctr -n k8s.io images ls -q")
 
     def test_firewall_rules(self, node):
-        node.run_pod(node.stage.replace(" ", "-"))
+        node.run_pod()
         assert node.ssh("iptables -t mangle -S FORWARD").count("aks-imds-restriction") == 1
         assert node.ssh("iptables -S FORWARD").count("168.63.129.16") == 1
         jumps = wait_until(
             lambda: node.ssh("ebtables -L OUTPUT").count("AKS-DEDUP"), "the rule", 60
         )
         assert jumps == 1
+        node.kubectl("delete", "pod", "test")  # It ignores SIGTERM, and would hold up the reboot.
 
     def test_another_run_writes_and_restarts_nothing(self, node):
         before = file_stamps(node), service_runs(node)
@@ -262,7 +270,8 @@ class TestAnImageBeingPrepared:
     NAME = "api.privatelink.rig.test"
 
     @pytest.fixture(scope="class")
-    def node(self, rig):
+    @classmethod
+    def node(cls, rig):
         return rig.boot(None, tags={"team": "a:b", "aksapiserveripaddress": "10.0.2.50"})
 
     def apply(self, rig, **changes):

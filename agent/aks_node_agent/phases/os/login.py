@@ -37,6 +37,8 @@ def ssh(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     if config.disable_pubkey_auth and facts.exists(_SSHD_CONFIG):
         # The first value wins, except in Match blocks, which is how Entra login keeps its keys.
         yield Lines(_SSHD_CONFIG, ("PubkeyAuthentication no",), True, code=ExitCode.SSH_PUBKEY_AUTH)
+    if config.enable_ssh is False:
+        return
     yield Action(
         "ssh-reload",
         f"reload {service}",
