@@ -90,7 +90,7 @@ class ApiServer:
                 yield got
 
     def _file(self, name: str, opened: contextlib.ExitStack) -> str | None:
-        """`ssl` reads certificates and keys only from files. A nameless one leaves no key behind."""
+        """`ssl` reads certificates and keys only from files. This one has no name to find."""
         if data := self.fields.get(f"{name}-data"):
             file = opened.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             file.write(base64.b64decode(data))
