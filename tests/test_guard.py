@@ -28,7 +28,8 @@ def test_allows_loopback_reading_and_the_temporary_root(guard, tmp_path):
 
 
 def test_is_watching(guard, tmp_path):
-    guard.writable = [tmp_path / "inside"]
+    writable, guard.writable = guard.writable, [tmp_path / "inside"]
     with pytest.raises(BaseException, match="wrote to"):
         (tmp_path / "outside").touch()
+    guard.writable = writable  # pytest is about to remove tmp_path
     guard.escapes.clear()

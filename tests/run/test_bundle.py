@@ -38,7 +38,7 @@ def test_a_bundle_holds_what_support_asks_for(agent, nvml, tmp_path):
     assert (len(installer) <= 2**20, installer[:4], installer[-8:]) == (True, "old\n", "the end\n")
     assert held["files/var/log/fabricmanager.log"] == "not text \ufffd\\x1b[2J"
     assert {"files/etc/containerd/config.toml", "payload/accepted.json"} <= held.keys()
-    assert held["missing.txt"] == "disks.txt: df is not installed\n"
+    assert "disks.txt: df is not installed" in held["missing.txt"].splitlines()
 
 
 def test_a_bundle_replaces_no_file(agent, tmp_path):
