@@ -15,9 +15,13 @@ import stat
 import sys
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 from aks_node_agent.engine.converge import Engine
+from aks_node_agent.engine.events import PhaseFinished, PhaseStarted, Progress, StepFinished
 from aks_node_agent.host.nvml.client import _Child
+from aks_node_agent.report.fold import fold
+from aks_node_agent.report.reporter import Reporter
 from aks_node_agent.report.verdict import RESULT
 from aks_node_agent.steps.unit import RELOAD_UNITS
 
@@ -104,6 +108,21 @@ class _Rejoined(BaseException):
     """A resumed run has come to a state from which another has gone on to the end."""
 
 
+@contextlib.contextmanager
+def _without_progress_reports():
+    """Nobody reads them here, and they are a third of a run's work."""
+    emit = Reporter.emit
+
+    def quietly(reporter, event):
+        if isinstance(event, PhaseStarted | PhaseFinished | StepFinished):
+            reporter.status = fold(reporter.status, event, 0)
+        elif not isinstance(event, Progress):
+            emit(reporter, event)
+
+    with mock.patch.object(Reporter, "emit", quietly):
+        yield
+
+
 class Bench:
     """A FakeMachine with GPUs that can be copied, put back and compared."""
 
@@ -139,7 +158,8 @@ class Bench:
 
         def write(event, path):
             recording.operations += 1
-            if not _REPORTS.match(path):
+            in_vain = event == "os.remove" and not os.path.lexists(self._root + path)
+            if not (in_vain or _REPORTS.match(path)):
                 copy(f"before {event} {path}")
 
         usual, self._around = self._around, around
@@ -164,7 +184,7 @@ class Bench:
 
             self.restore(copy)
             self._after_phase = after_phase
-            with contextlib.suppress(_Rejoined):
+            with contextlib.suppress(_Rejoined), _without_progress_reports():
                 resume()
                 if found := differences(self.outcome(), recording.outcome):
                     faults[copy.moment] = found

@@ -11,6 +11,14 @@ from tests.reliability.campaign import Bench
 from tests.support.nvidia import plug_gpus
 
 
+@pytest.fixture(autouse=True)
+def _hurried(guard, monkeypatch):
+    """These give the same answers again and again, and would take half of the time."""
+    repeated = {Files: "path", reader: "read_unvalidated", yaml: "safe_load", guard: "_path"}
+    for owner, name in repeated.items():
+        monkeypatch.setattr(owner, name, cache(getattr(owner, name)))
+
+
 @pytest.fixture
 def bench(agent, nvml, monkeypatch):
     plug_gpus(agent.machine, nvml, "h100-80gb", 2, nvswitches=1)
@@ -18,9 +26,6 @@ def bench(agent, nvml, monkeypatch):
     host = agent.machine.host
     agent.machine.host = replace(host, settings=replace(host.settings, mig_concurrent=False))
     monkeypatch.setattr(Prefetcher, "start", lambda *_: None)
-    # These are pure, and would take half of the time.
-    for owner, name in ((Files, "path"), (reader, "read_unvalidated"), (yaml, "safe_load")):
-        monkeypatch.setattr(owner, name, cache(getattr(owner, name)))
     bench = Bench(agent, nvml, monkeypatch)
     yield bench
     bench.close()

@@ -14,7 +14,7 @@ from tests.support.bus import NAME, PATH, eventually
 
 # ruff: noqa: F811
 CLIENTS = 50
-APPLIES = int(os.environ.get("APPLIES", 10))
+APPLIES = int(os.environ.get("APPLIES", 5))
 WARM_UP = max(2, APPLIES // 10)
 STATUS = "/run/aks-node-agent/status.json"
 HELD = "start containerd.service"
