@@ -92,7 +92,7 @@ def test_the_unused_image_is_fit_and_status_says_how_to_start(run):
 
 def test_a_failure_reaches_the_console_the_status_and_a_bundle(node, run, seen):
     node.start_agent()
-    status = node.wait()
+    status = node.wait(timeout=180)
     node.ssh("systemctl stop aks-node-agent")  # or it would try again under the tests
     assert (status["state"], status["exit_code"]) == ("failed", 34)
     assert "plenty" in status["error"]
@@ -117,7 +117,7 @@ def test_a_user_without_root_watches_the_repair(rig, node, run, payload):
     node.ssh(f"systemd-run --quiet {watch} aks-node-agent status --watch")
     wait_until(lambda: "not on the bus" in node.read("/root/watched"), "the watch to begin")
     node.start_agent()
-    wait_until(lambda: "State:    ready" in node.read("/root/watched"), "the run to end", 600, 2)
+    wait_until(lambda: "State:    ready" in node.read("/root/watched"), "the run to end", 180, 2)
     watched = node.read("/root/watched").partition("following the daemon's signals")[2]
     assert re.search(r"join +done .*\nState: +ready", watched)
     check = run("status --check", AS_USER)
