@@ -33,6 +33,8 @@ def agent(patient: Patient) -> str:
 def drift(patient: Patient) -> str:
     if not patient.assignment:
         raise NotChecked("the agent has changed nothing here")
+    if (status := read_status(patient.host)) and status.state == "provisioning":
+        raise NotChecked("a run is changing the files")
     if found := claim_drift(patient.host, units=False):
         raise Doubt("; ".join(map(describe_drift, found)))
     return "the agent's files are as it wrote them"
