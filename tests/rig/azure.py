@@ -14,13 +14,14 @@ AGENTBAKER = tree(Path(__file__).with_name("agentbaker"))
 _EXTENSION = "/var/lib/waagent/Microsoft.Azure.Extensions.CustomScript-2.1.10"
 _SEED = "/var/lib/cloud/seed/nocloud"
 # Only the modules that AgentBaker's custom data uses: the others take long under emulation.
-_CLOUD_CONFIG = {
-    "datasource_list": ["NoCloud"],
-    "network": {"config": "disabled"},
-    "cloud_init_modules": ["bootcmd", "write-files", "set_hostname"],
-    "cloud_config_modules": ["runcmd"],
-    "cloud_final_modules": ["scripts-user"],
-}
+_CLOUD_CONFIG = """\
+datasource_list: [NoCloud]
+network: {config: disabled}
+cloud_init_modules: [bootcmd, write-files, set_hostname]
+cloud_config_modules: [runcmd]
+cloud_final_modules: [scripts-user]
+"""
+_PATIENCE = 180
 
 
 class Azure:
@@ -36,7 +37,7 @@ class Azure:
         self._number = -1
         meta_data = {"instance-id": node.machine.vm_id, "local-hostname": network.NODE_NAME}
         files = {
-            "/etc/cloud/cloud.cfg.d/90-rig.cfg": json.dumps(_CLOUD_CONFIG),
+            "/etc/cloud/cloud.cfg.d/90-rig.cfg": _CLOUD_CONFIG,
             f"{_SEED}/meta-data": json.dumps(meta_data),
             f"{_SEED}/user-data": custom_data,
             **(self._settings(command, linger) if command else {}),
@@ -65,14 +66,14 @@ class Azure:
             status = json.loads(text)[0]["status"] if text else {}
             return "code" in status and status
 
-        return wait_until(ended, "the extension's result", 400, 2)
+        return wait_until(ended, "the extension's result", _PATIENCE, 2)
 
     def cloud_init_errors(self):
         """Waits for cloud-init to end."""
         result = wait_until(
             lambda: self._node.ssh.run("cat /run/cloud-init/result.json").stdout,
             "cloud-init to end",
-            400,
+            _PATIENCE,
             2,
         )
         return json.loads(result)["v1"]["errors"]
