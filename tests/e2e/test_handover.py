@@ -54,7 +54,7 @@ def runs(node):
 
 
 def assert_joined(node, azure, shape, *, run_count=1):
-    status = node.wait()
+    status = node.wait(timeout=300)
     assert (status["state"], status["error"]) == ("ready", "")
     registered = node.kubernetes_node()
     assert registered["metadata"]["labels"]["shape"] == shape
@@ -73,7 +73,7 @@ def test_shape_a_after_a_builders_boot_and_with_an_a100s_reboot_under_the_extens
     node = rig.boot(None, gpu="a100-40gb")
     azure = Azure(node)
     azure.create_vm("#cloud-config\n{}\n")
-    node.wait("waiting-for-payload")
+    node.wait("waiting-for-payload", timeout=90)
     node.ssh("systemctl start aks-node-controller")
     left = node.ssh.run(f"find /var/lib/aks-node-agent /var/log/azure {DIRECTORY}/*.complete")
     assert left.stdout == ""
@@ -102,18 +102,18 @@ class TestOneDiskFromVmToVm:
 
     @pytest.fixture(scope="class")
     def node(self, rig):
-        return rig.boot(None)
+        return rig.provision(config(rig, "first"), source=CONFIG_FILE)
 
     def test_shape_b_through_the_unit(self, rig, node):
         start = "runcmd: ['systemctl start --no-block aks-node-controller']\n"
-        azure = Azure(node)
+        before, azure = runs(node), Azure(node)
         azure.create_vm(payloads.cloud_config(config(rig, "b")) + start, WAIT)
-        assert_joined(node, azure, "b")
+        assert_joined(node, azure, "b", run_count=before + 1)
         assert heard(azure.extension_result()) == ("success", "0")
         wait_until(lambda: node.unit("aks-node-controller") == "active", "the unit to end well")
 
     def test_shape_d_on_a_disk_that_was_captured_as_it_stood(self, rig, node):
-        before, azure = runs(node) if node.exists(COMPLETE) else 0, Azure(node)
+        before, azure = runs(node), Azure(node)
         command = payloads.heredoc(payloads.cse_command(variables(rig, "d")), COMMAND_FILE)
         hotfix = (
             f"""echo '{{"version": "202604.01.2"}}' >{DIRECTORY}/aks-node-controller-hotfix.json"""
@@ -185,7 +185,7 @@ class TestShapeF:
 
     def test_a_failure_reaches_the_extension_with_its_code_and_cause(self, rig, node, azure):
         node.ssh("aks-node-agent reset --force")
-        missing = {"API_SERVER_NAME": "nowhere.rig.test", "CSE_TIMEOUT": "60"}
+        missing = {"API_SERVER_NAME": "nowhere.rig.test", "CSE_TIMEOUT": "75"}
         result = azure.run_extension(payloads.cse_command(variables(rig, "f") | missing))
         assert (*heard(result), result["code"]) == ("error", "52", 52)
         assert "nowhere.rig.test" in json.loads(result["stdout"])["Error"]
@@ -206,7 +206,7 @@ class TestShapeF:
         result = azure.run_extension(payloads.cse_command(variables(rig, "upstream")))
         assert json.loads(result["stdout"]) == {"ExitCode": "0", "Output": "AgentBaker"}
         assert azure.originals_run() == ["newer-script", f"provision.sh {network.API_SERVER_NAME}"]
-        assert node.wait()["state"] == "observing"
+        assert node.status()["state"] == "observing"
         plan = node.ssh.run("aks-node-agent plan")
         assert (plan.returncode, "shape=upstream" in plan.stdout) == (2, True)
 
@@ -214,7 +214,7 @@ class TestShapeF:
         node.imds.tags.clear()
         node.put(CONFIG_FILE, json.dumps(config(rig, "late")))
         node.ssh("rm -r /run/aks-node-agent && systemctl restart aks-node-agent")
-        assert "Something else provisioned" in node.wait("observing")["hint"]
+        assert "Something else provisioned" in node.wait(timeout=90)["hint"]
         assert json.loads(node.ssh(LAUNCHER))["Output"] == "AgentBaker"
         assert (len(azure.originals_run()), node.unit("kubelet")) == (2, "inactive")
 
