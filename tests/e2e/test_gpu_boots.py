@@ -54,7 +54,8 @@ class TestAnNvswitchBoard:
     """Eight H100s, one of which reaches the guest late. The tests share the VM, in this order."""
 
     @pytest.fixture(scope="class")
-    def node(self, rig):
+    @classmethod
+    def node(cls, rig):
         size = "Standard_ND96isr_H100_v5"
         return rig.boot(PAYLOAD, gpu="h100-80gb", count=8, late=1, nvswitches=4, vm_size=size)
 
