@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def main(root, certificates):
     machine, internet = FakeMachine(root), Internet(certificates)
     socket.getaddrinfo = internet.getaddrinfo
     (root / "payload.json").write_text(json.dumps(Joinable(machine, internet).payload()))
+    machine.commands = deque(maxlen=1)  # or the stand-in would look like a leak
     systemctl = machine.programs["systemctl"]
 
     def hindered(machine, command):

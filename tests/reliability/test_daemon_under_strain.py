@@ -45,6 +45,25 @@ class Client:
         return None
 
 
+def resident_kb(daemon):
+    lines = Path(f"/proc/{daemon.process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS"))
+
+
+def test_a_caller_cannot_make_the_daemon_grow(daemon, bus):
+    def size_after(calls):
+        for _ in range(calls):
+            client.state()
+        return resident_kb(daemon)
+
+    bus.start()
+    daemon.start()
+    eventually(lambda: bus.get("State") == "waiting-for-payload")
+    client = Client(bus)
+    warm = size_after(100)
+    assert size_after(1000) - warm < 900  # left to PyGObject, each call costs 1.8 kB
+
+
 def test_fifty_clients_poll_through_a_provisioning(daemon, bus):
     def poll(client):
         seen = [client.state()]
@@ -72,8 +91,7 @@ def test_applies_leak_neither_memory_nor_descriptors(daemon, bus):
         for _ in range(applies):
             eventually(client.apply)
         eventually(lambda: "Busy" not in bus.gdbus("Apply", "'not a payload'", "{}").stderr)
-        lines = (process / "status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS"))
+        return resident_kb(daemon)
 
     def held():
         return tuple(len(list((process / each).iterdir())) for each in ("fd", "task"))
@@ -84,9 +102,10 @@ def test_applies_leak_neither_memory_nor_descriptors(daemon, bus):
     eventually(lambda: bus.get("State") == "ready")
     client, process = Client(bus), Path(f"/proc/{daemon.process.pid}")
     warm, (descriptors, threads) = use_after(WARM_UP), held()
-    grown = use_after(APPLIES) - warm
+    sizes = [use_after(APPLIES // 5) for _ in range(5)]
+    grown = sizes[-1] - warm
     eventually(lambda: (now := held())[0] <= descriptors and now[1] <= threads)
-    print(f"{APPLIES} applies: {warm} kB grew by {grown}; {(descriptors, threads)} then {held()}")
+    print(f"{APPLIES} applies: {warm} then {sizes} kB; {(descriptors, threads)} then {held()}")
     assert (client.state(), grown < 4096) == ("ready", True)
 
 

@@ -69,11 +69,12 @@ class BusService:
         from gi.repository import GLib
 
         from aks_node_agent.daemon.interface import NAME, PATH
+        from aks_node_agent.daemon.registration import register
 
         try:
             # Not SystemBus(): that is shared, cannot reconnect, and ends the process with the bus.
             bus = pydbus.connect(system_bus_address())
-            self._held = [bus, bus.register_object(PATH, self._object, None)]
+            self._held = [bus, register(bus, PATH, self._object)]
             self._held.append(bus.request_name(NAME, allow_replacement=False))
         except (GLib.Error, RuntimeError) as error:
             self._let_go()

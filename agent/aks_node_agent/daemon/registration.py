@@ -1,0 +1,27 @@
+"""pydbus's way to put an object on the bus, less a leak of 2 kB for each call that it answers."""
+
+from typing import Any
+
+from gi.repository import Gio, GLib
+from pydbus.registration import ObjectRegistration, ObjectWrapper
+
+
+def register(bus: Any, path: str, target: Any) -> Any:
+    interfaces = Gio.DBusNodeInfo.new_for_xml(target.dbus).interfaces
+    return ObjectRegistration(bus, path, interfaces, _Wrapper(target, interfaces), own_wrapper=True)
+
+
+class _Wrapper(ObjectWrapper):  # type: ignore[misc]
+    def call_method(self, *arguments: Any) -> None:
+        super().call_method(*arguments)
+        # Not at a lower priority than the calls, or a flood of them would put it off.
+        GLib.idle_add(_release, arguments[-1], priority=GLib.PRIORITY_HIGH)
+
+
+def _release(invocation: Any) -> None:
+    """GLib hands the handler a reference that PyGObject does not know it owns.
+
+    By now only Python's own should be left, as it is where the libraries have been fixed.
+    """
+    if invocation.__grefcount__ == 2 and hasattr(invocation, "_unref"):
+        invocation._unref()
