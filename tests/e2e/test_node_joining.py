@@ -115,4 +115,9 @@ class TestOneNodeThroughItsTroubles:
         result = apply(rig, node, {"kubelet_config": {"kubelet_flags": flags}})
         assert result.returncode == 34
         assert "invalid Node Allocatable configuration" in result.stderr
+
+    def test_the_imds_rule_goes_with_its_option(self, rig, node):
+        assert "169.254.169.254" in node.ssh("iptables -S FORWARD")
+        result = apply(rig, node, {})
+        assert result.returncode == 0, result.stderr
         assert "169.254.169.254" not in node.ssh("iptables -S FORWARD")
