@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from threading import Lock, Thread
 from typing import TYPE_CHECKING, Any
 
@@ -45,9 +46,9 @@ class BusService:
     def _tell(self, news: Callable[["AgentObject"], None]) -> None:
         with self._lock:
             if self._object:
-                from gi.repository import GLib
+                from aks_node_agent.daemon.errands import later
 
-                GLib.idle_add(news, self._object)
+                later(partial(news, self._object))
 
     def _serve(self) -> None:
         try:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from gi.repository import Gio, GLib
+from gi.repository import Gio
 from pydbus.registration import ObjectRegistration, ObjectWrapper
+
+from aks_node_agent.daemon.errands import later
 
 
 def register(bus: Any, path: str, target: Any) -> Any:
@@ -14,8 +16,7 @@ def register(bus: Any, path: str, target: Any) -> Any:
 class _Wrapper(ObjectWrapper):  # type: ignore[misc]
     def call_method(self, *arguments: Any) -> None:
         super().call_method(*arguments)
-        # Not at a lower priority than the calls, or a flood of them would put it off.
-        GLib.idle_add(_release, arguments[-1], priority=GLib.PRIORITY_HIGH)
+        later(lambda: _release(arguments[-1]))
 
 
 def _release(invocation: Any) -> None:

@@ -22,6 +22,9 @@ class Flag:
         self._counter = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         weakref.finalize(self, os.close, self._counter).atexit = False
 
+    def fileno(self) -> int:
+        return self._counter
+
     def set(self) -> None:
         os.eventfd_write(self._counter, 1)
 
