@@ -22,7 +22,8 @@ from aks_node_agent.report.journal import journal_logger
 from aks_node_agent.report.reporter import Reporter
 from aks_node_agent.report.status import Status, doorbell_path, read_status, write_status
 from aks_node_agent.run import reboot
-from aks_node_agent.run.provisioning import exclusively, explained, provision
+from aks_node_agent.run.conclusion import explained
+from aks_node_agent.run.provisioning import exclusively, provision
 from aks_node_agent.run.rebuild import rebuild
 from aks_node_agent.run.request import Request
 from aks_node_agent.run.resume import resume

@@ -15,13 +15,14 @@ from aks_node_agent.payload.reader import read_unvalidated
 from aks_node_agent.report import verdict
 from aks_node_agent.report.reporter import Reporter, Watcher
 from aks_node_agent.run import accepted, switch
+from aks_node_agent.run.conclusion import explained
 from aks_node_agent.run.identity import (
     has_own_verdict,
     is_ours,
     leave_captured_image_behind,
     provisioned_by_others,
 )
-from aks_node_agent.run.provisioning import exclusively, explained, provision, refuse
+from aks_node_agent.run.provisioning import exclusively, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
 DAEMON = "aks-node-agent.service"

@@ -1,7 +1,6 @@
 """A run from the request to the verdict: refuse, propose, enforce, then promote or take back."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,13 +13,11 @@ from aks_node_agent.host.machine import Host
 from aks_node_agent.phases.order import PHASES
 from aks_node_agent.report import verdict
 from aks_node_agent.report.cluster import tell_cluster
-from aks_node_agent.report.history import keep_run
-from aks_node_agent.report.log_collector import collect_logs
 from aks_node_agent.report.reporter import Reporter, Watcher
-from aks_node_agent.report.timeline import forget_timeline, keep_timeline
+from aks_node_agent.report.timeline import forget_timeline
 from aks_node_agent.run import accepted
 from aks_node_agent.run.accepted import Assignment
-from aks_node_agent.run.bundle import leave_failure_bundle
+from aks_node_agent.run.conclusion import conclude, explained
 from aks_node_agent.run.drift import mend_ledger
 from aks_node_agent.run.enforce import Enforcement, host_for, time_for_verdict
 from aks_node_agent.run.hotfixes import hotfix_warnings
@@ -29,8 +26,6 @@ from aks_node_agent.run.preview import protect_workloads
 from aks_node_agent.run.request import Request, resolve
 
 _LOCK_PATIENCE = 1200
-_BUNDLE_SHARE = 1 / 8
-_COLLECTOR_SHARE = 0.75
 _PHASE_NAMES = tuple(phase.name for phase in PHASES)
 # A unit that a change broke is never worth waiting for, though its failure counts as transient.
 _BROKEN_NODE = (ExitCode.UNIT_START, ExitCode.KUBELET_START)
@@ -76,7 +71,7 @@ def refuse(
     claim_machine(reporter.host)
     _announce(reporter, source, warnings or [])
     outcome = StateReached.because("failed", failure)
-    return _conclude(reporter, outcome, verdict.COMPLETE, time_for_verdict(NodeConfig()))
+    return conclude(reporter, outcome, verdict.COMPLETE, time_for_verdict(NodeConfig()))
 
 
 def enforce(
@@ -110,7 +105,7 @@ def enforce(
             return replace(outcome, error=reporter.redact(cause))
         if previous and failure.code == ExitCode.REBOOT_REQUIRED:
             outcome = replace(outcome, state="degraded")
-    outcome = _conclude(reporter, outcome, marker, time_for_verdict(assignment.config), resumed)
+    outcome = conclude(reporter, outcome, marker, time_for_verdict(assignment.config), resumed)
     if outcome.state != "reboot-pending":
         tell_cluster(host_for(host, assignment.config), reporter.status)
     return outcome
@@ -141,34 +136,6 @@ def _announce(reporter: Reporter, source: str, warnings: list[str]) -> None:
         reporter.host.warn(text)
 
 
-def _conclude(
-    reporter: Reporter, outcome: StateReached, marker: str, seconds: float, resumed: bool = False
-) -> StateReached:
-    """A run that `resumed` another answers for that one's changes too."""
-    host = reporter.host
-    same_verdict = verdict.recorded_exit_code(host) == 0 == outcome.exit_code
-    with reporter.concluding(outcome):
-        if outcome.state == "failed":
-            # First, since the VM may be deleted at the verdict; and nothing may hold that back.
-            with contextlib.suppress(Failure), explained():
-                leave_failure_bundle(host.within(seconds * _BUNDLE_SHARE), reporter.status)
-        if outcome.exit_code and not host.files.exists(marker):
-            collect_logs(host, seconds * _COLLECTOR_SHARE)
-        try:
-            if resumed or reporter.changes or not (same_verdict and host.files.exists(marker)):
-                reporter.write_verdict(marker)
-                keep_run(host, reporter.status)
-            if outcome.state in ("ready", "degraded"):
-                keep_timeline(host, reporter.status)
-                accepted.set_unfinished(host, False)
-        except OSError as error:
-            cause = outcome.error or f"cannot write {verdict.RESULT}: {error.strerror}"
-            code = outcome.exit_code or ExitCode.FILE_WRITE
-            outcome = StateReached("failed", code, cause, outcome.hint, transient=True)
-            reporter.emit(outcome)
-    return replace(outcome, error=reporter.status.error, hint=reporter.status.hint)
-
-
 def _withdraw(reporter: Reporter, *, has_payload: bool) -> None:
     accepted.discard(reporter.host, "candidate")
     accepted.set_unfinished(reporter.host, False)
@@ -181,23 +148,3 @@ def _withdraw(reporter: Reporter, *, has_payload: bool) -> None:
             "Run `aks-node-agent apply` to return to the accepted payload." if has_payload else "",
         )
     )
-
-
-@contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """Even a bug must end in a verdict, or the platform waits for its own timeout."""
-    try:
-        yield
-    except Failure:
-        raise
-    except PermissionError as error:
-        raise Failure(str(error), ExitCode.FILE_WRITE, hint="Run this as root.") from error
-    except OSError as error:
-        raise Failure(str(error), ExitCode.FILE_WRITE, transient=True) from error
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Failure(
-            f"internal error at {place.filename}:{place.lineno}: {type(error).__name__}: {error}",
-            ExitCode.BAD_INPUT,
-            hint="This is a bug in aks-node-agent; please report it.",
-        ) from error
