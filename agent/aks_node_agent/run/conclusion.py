@@ -11,6 +11,7 @@ from aks_node_agent.report import verdict
 from aks_node_agent.report.history import keep_run
 from aks_node_agent.report.log_collector import collect_logs
 from aks_node_agent.report.reporter import Reporter
+from aks_node_agent.report.timeline import keep_timeline
 from aks_node_agent.run import accepted
 from aks_node_agent.run.bundle import leave_failure_bundle
 
