@@ -50,5 +50,5 @@ def test_the_boot_is_split_where_systemd_knows_its_times():
 def test_a_run_days_after_the_boot_still_fills_the_chart_and_text_stays_text():
     step = Span("write </svg>&\x1b", 300_000, 20)
     phases = [Span("os", 300_000, 20, "done", (step,))]
-    drawn = bars(draw_chart([Span("before the run", 0, 300_000)], phases, "ready"))
+    drawn = bars(draw_chart([Span("before the run", 0, 300_000)], phases, "ready", 300_020))
     assert drawn["write </svg>&\\x1b"][1] > 400

@@ -7,13 +7,17 @@ from tests.support.joinable import TOKEN
 
 def test_a_failure_shows_its_cause_the_log_lines_and_what_to_run(agent):
     kubelet = agent.machine.units["kubelet.service"]
-    kubelet.log = ["I0101 noise", *[f"E0101 bad token {TOKEN}\x1b[2J"] * 2, *["usage"] * 50]
+    kubelet.log = [
+        "I0101 noise",
+        *(f"E0101 {second} bad token {TOKEN}\x1b[2J" for second in (1, 2)),
+        *["usage"] * 50,
+    ]
     kubelet.fails_with = 'E0101 "command failed" err="unknown flag"'
     assert agent.apply().code == 34
     shown = agent.run("status").out
     assert shown.startswith("State:    failed (exit code 34), will try again\nCause:    kubelet")
     log = shown.partition("Log of kubelet.service:\n")[2].partition("\n\n")[0]
-    assert log.splitlines() == ["  E0101 bad token <hidden>\\x1b[2J", f"  {kubelet.fails_with}"]
+    assert log.splitlines() == ["  E0101 2 bad token <hidden>\\x1b[2J", f"  {kubelet.fails_with}"]
     assert all(words in shown for words in ("aks-node-agent doctor", "the daemon is not running"))
     agent.machine.install_unit("aks-node-agent.service", active="active")
     assert "the daemon is not running" not in agent.run("status").out

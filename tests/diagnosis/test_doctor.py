@@ -145,6 +145,14 @@ def test_faults_of_the_services_are_named(agent):
     assert "node" in failures(agent)
 
 
+def test_a_kubelet_in_a_crash_loop_does_not_count_as_running(agent):
+    provision(agent)
+    vars(agent.machine.units["kubelet.service"]).update(restarts=4, log=["Error: bad flag"])
+    assert "does not stay up: Error: bad flag" in failures(agent)["kubelet"]
+    agent.machine.host.clock.sleep(60)
+    assert not failures(agent)
+
+
 def test_a_node_that_others_provisioned_is_examined_by_kubelets_files(agent):
     provision(agent)
     agent.files.remove_tree("/var/lib/aks-node-agent")

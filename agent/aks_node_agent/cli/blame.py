@@ -46,13 +46,14 @@ def command(host: Host, every_step: bool, latest: bool, svg: str | None, as_json
     if not (timeline and (phases := phase_spans(timeline))):
         cause = "no phase has run on this node yet"
         raise Failure(cause, ExitCode.UNIT_START, hint="See `aks-node-agent status`.")
-    boot, end = boot_spans(timeline, phases[0].started), ending(timeline)
+    boot = boot_spans(timeline, phases[0].started)
+    end, reached = ending(timeline, phases[-1])
     seconds = round(phases[-1].ended - phases[0].started, 3)
     if svg:
         from aks_node_agent.diagnosis.chart import draw_chart
 
         with click.open_file(svg, "w", encoding="utf-8") as file:
-            file.write(draw_chart(boot, phases, end))
+            file.write(draw_chart(boot, phases, end, reached))
             file.flush()
     elif as_json:
         spans = {"boot": [*map(asdict, boot)], "phases": [*map(asdict, phases)]}
@@ -60,7 +61,7 @@ def command(host: Host, every_step: bool, latest: bool, svg: str | None, as_json
     else:
         for span in (*boot, *phases):
             _show_span(span, 0 if every_step else _WORTH_A_LINE)
-        show(f"\nThe phases took {seconds:.2f} s. Kernel start to {end}: {phases[-1].ended:.2f} s.")
+        show(f"\nThe phases took {seconds:.2f} s. Kernel start to {end}: {reached:.2f} s.")
 
 
 def _timeline(host: Host, latest: bool) -> "Timeline | None":

@@ -37,7 +37,7 @@ class _Axis:
         return list(takewhile(lambda tick: tick <= self.last, ticks))
 
 
-def draw_chart(boot: list[Span], phases: list[Span], ending: str) -> str:
+def draw_chart(boot: list[Span], phases: list[Span], ending: str, reached: float) -> str:
     began, ended = phases[0].started, phases[-1].ended
     length = max(ended - began, 0.1)
     axis = _Axis(0 if began <= _LONGEST_LEAD * length else began - length / 8, began + length)
@@ -51,13 +51,13 @@ def draw_chart(boot: list[Span], phases: list[Span], ending: str) -> str:
     svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg")
     svg.set("viewBox", f"0 0 {_WIDTH} {floor + _BOTTOM}")
     svg.set("font-family", "Segoe UI, Helvetica, Arial, DejaVu Sans, sans-serif")
-    title = f"From kernel start to {ending}: {ended:.1f} s"
+    title = f"From kernel start to {ending}: {reached:.1f} s"
     SubElement(svg, "title").text = title
     _add(svg, "rect", **size, rx=8, fill="#ffffff")
     _text(svg, title, _MARGIN, 30, font_size=16, font_weight=600)
     _text(svg, f"The agent's phases took {ended - began:.1f} s.", _MARGIN, 49, fill=_FAINT)
     _draw_axis(svg, axis, floor)
-    _draw_ending(svg, axis.x(ended), floor, ending)
+    _draw_ending(svg, axis.x(reached), floor, ending)
     for number, (span, colour) in enumerate(rows):
         _draw_row(svg, axis, span, colour, _TOP + number * _ROW)
     indent(svg)

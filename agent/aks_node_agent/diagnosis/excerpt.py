@@ -11,6 +11,7 @@ from aks_node_agent.run.scrub import Scrubber
 _SHOWN = 6
 _SEARCHED = 300  # A usage text or a stack dump may follow the error.
 _LONGEST_LINE = 300
+_STAMP = re.compile(r'^(\w\d{4} [\d:. ]+|time="[^"]*")')
 _TROUBLE = re.compile(r"^[EF]\d{4} |level=(error|fatal)|^(Error|panic): |\[(ERROR|FATAL)\]")
 
 
@@ -22,10 +23,10 @@ def log_excerpt(host: Host, status: Status) -> tuple[str, list[str]]:
         scrub = Scrubber(host)
     except (Failure, PermissionError):
         return "", []
-    distinct = dict.fromkeys(
-        scrub(line)[:_LONGEST_LINE] for line in reversed(lines) if line.strip()
-    )
-    return owner, list(distinct)[:_SHOWN][::-1]
+    latest: dict[str, str] = {}
+    for line in filter(str.strip, reversed(lines)):
+        latest.setdefault(_STAMP.sub("", line), line)  # A crash loop repeats itself.
+    return owner, [scrub(line)[:_LONGEST_LINE] for line in [*latest.values()][:_SHOWN][::-1]]
 
 
 def _relevant(host: Host, status: Status) -> tuple[str, list[str]]:

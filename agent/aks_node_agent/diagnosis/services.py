@@ -8,6 +8,7 @@ from aks_node_agent.diagnosis.verdicts import Doubt, NotChecked, run_probes
 from aks_node_agent.host.systemd import Systemd
 from aks_node_agent.phases import join
 from aks_node_agent.phases.containerd import service as containerd_service
+from aks_node_agent.phases.join.registration import does_not_stay_up
 from aks_node_agent.phases.kubelet import service as kubelet_service
 from aks_node_agent.phases.kubelet.credentials import CLUSTER_CA
 from aks_node_agent.report.status import SETTLED, describe_drift, read_status
@@ -17,6 +18,7 @@ _DIRECTORIES = ("/", "/var/lib/kubelet", "/var/lib/containerd", "/var/log")
 # By default kubelet evicts pods below these shares of its disk and of the images' disk.
 _FULL, _FILLING = 0.10, 0.15
 _FEW_INODES = 0.05
+_SECONDS_TO_SETTLE = 30
 
 
 def agent(patient: Patient) -> str:
@@ -65,6 +67,8 @@ def containerd(patient: Patient) -> str:
 
 
 def kubelet(patient: Patient) -> str:
+    if _keeps_restarting(patient, kubelet_service.UNIT):
+        raise does_not_stay_up(patient.host)
     need_running(patient, kubelet_service.UNIT)
     return "running"
 
@@ -81,7 +85,8 @@ def credential(patient: Patient) -> str:
 
 def node(patient: Patient) -> str:
     patient.need_api_server()
-    if Systemd(patient.host).state(kubelet_service.UNIT).stopped:
+    unit = kubelet_service.UNIT
+    if Systemd(patient.host).state(unit).stopped or _keeps_restarting(patient, unit):
         raise NotChecked("this needs kubelet")
     join.registered(patient.host)
     conditions = patient.node_object()["status"].get("conditions", [])
@@ -92,6 +97,15 @@ def node(patient: Patient) -> str:
             hint="A new node needs its CNI's DaemonSet first. See `kubectl describe node`.",
         )
     return "registered and Ready"
+
+
+def _keeps_restarting(patient: Patient, unit: str) -> bool:
+    """A unit in a crash loop is `active` for most of the time."""
+    start = "ExecMainStartTimestampMonotonic"
+    shown = Systemd(patient.host).properties(unit, f"ActiveState,NRestarts,{start}")
+    age = patient.host.clock.now() - int(shown.get(start, 0)) / 1e6
+    looping = int(shown.get("NRestarts", 0)) > 1 and age < _SECONDS_TO_SETTLE
+    return looping and shown["ActiveState"] != "inactive"
 
 
 def need_running(patient: Patient, unit: str) -> None:

@@ -39,11 +39,13 @@ def boot_spans(timeline: Timeline, first_phase: float) -> list[Span]:
     ]
 
 
-def ending(timeline: Timeline) -> str:
-    """What the last phase's end stands for."""
+def ending(timeline: Timeline, last_phase: Span) -> tuple[str, float]:
+    """What the run came to, and when. A few steps follow the node's registration."""
     status = timeline.status
-    joined = any(phase.name == "join" and phase.state == "done" for phase in status.phases)
-    return "node registered" if joined and status.state == "ready" else status.state
+    for step in status.phases[-1].steps:
+        if step["key"] == "check:kubelet" and status.state == "ready":
+            return "node registered", step["started"] + step["seconds"]
+    return status.state, last_phase.ended
 
 
 def _phase_span(phase: PhaseStatus, started: float) -> Span:

@@ -29,6 +29,7 @@ def seal(host: Host, *, force: bool) -> list[str]:
 
     The ledger stays, as the files in it do: the next payload takes away those it does not want.
     """
+    host.files.make_directory(host.settings.run_dir)  # Without root, say so before all else.
     systemd = Systemd(host)
     if systemd.booted:
         if identity.is_live(host) and not force:

@@ -82,7 +82,7 @@ class _Watch:
             crashes, state = count - first_count, shown["ActiveState"]
             settled = not shown.get("Job")
             if crashes >= _CRASHES_IN_A_LOOP or (settled and state in ("failed", "inactive")):
-                raise _does_not_stay_up(host)
+                raise does_not_stay_up(host)
             running = settled and state == "active"
             if not (obstacle := _obstacle(host, running)):
                 self.waiting_for = ""
@@ -94,7 +94,7 @@ class _Watch:
             self.waiting_for = obstacle.cause
             _pause(window)
         if not running or (crashes and not host.files.exists(_STARTED)):
-            raise _does_not_stay_up(host)
+            raise does_not_stay_up(host)
         if isinstance(obstacle, Refused):
             raise obstacle
         self.waiting_for = obstacle.cause
@@ -135,7 +135,7 @@ def _obstacle(host: Host, running: bool) -> Failure | None:
     return None
 
 
-def _does_not_stay_up(host: Host) -> Failure:
+def does_not_stay_up(host: Host) -> Failure:
     log = Systemd(host).log(UNIT, 1000)  # Its usage text or a stack dump may follow the error.
     said = _last_line(log, _FATAL) or _last_line(log, _ERROR) or "".join(log[-1:])[:600]
     cause = f"kubelet does not stay up: {said or 'it said nothing'}"
