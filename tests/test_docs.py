@@ -1,0 +1,40 @@
+"""The manual agrees with the product."""
+
+import re
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from aks_node_agent.cli import invoke
+from aks_node_agent.config.settings import Settings
+
+CHECKOUT = Path(__file__).parent.parent
+README = CHECKOUT / "README.md"
+PAGES = sorted(CHECKOUT.glob("docs/*.md"))
+
+
+def test_the_quick_try_works_as_shown(tmp_path, monkeypatch, capsys):
+    section = README.read_text().split("## Try it with no VM")[1]
+    commands, drawing = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
+    monkeypatch.chdir(CHECKOUT)
+    for line in commands.replace("/tmp/", f"{tmp_path}/").splitlines()[1:]:
+        capsys.readouterr()
+        assert invoke(shlex.split(line)[1:]) == 0
+    assert capsys.readouterr().out == drawing
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
+
+
+def test_every_setting_is_described():
+    table = (CHECKOUT / "docs/commands.md").read_text().split("## Settings")[1]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == [it.name for it in fields(Settings)]
