@@ -101,7 +101,8 @@ class TestOneDiskFromVmToVm:
     """Each test boots the disk that the one before has left, as a new VM."""
 
     @pytest.fixture(scope="class")
-    def node(self, rig):
+    @classmethod
+    def node(cls, rig):
         return rig.provision(config(rig, "first"), source=CONFIG_FILE)
 
     def test_shape_b_through_the_unit(self, rig, node):
@@ -165,7 +166,8 @@ class TestShapeF:
     """After the first, each test gives the same VM's extension another command."""
 
     @pytest.fixture(scope="class")
-    def azure(self, rig):
+    @classmethod
+    def azure(cls, rig):
         azure = Azure(rig.boot(None))
         custom_data = payloads.gzipped(rewriting_the_start_script())
         azure.create_vm(custom_data, classic_command(variables(rig, "f")))
