@@ -78,7 +78,7 @@ def test_a_transient_failure_is_replaced_by_a_later_success(agent):
     assert (agent.verdict["ExitCode"], agent.verdict["Error"]) == ("0", "")
 
 
-@pytest.mark.parametrize("noise", ["x" * 9000, "\U0001f600" * 9000])
+@pytest.mark.parametrize("noise", ["x " * 9000, "\U0001f600 " * 9000], ids=["ascii", "emoji"])
 def test_the_verdict_is_short_and_all_strings(agent, noise):
     agent.machine.units["containerd.service"].fails_with = noise
     agent.apply()
@@ -88,6 +88,13 @@ def test_the_verdict_is_short_and_all_strings(agent, noise):
     leaves = [*verdict.pop("BootDatapoints").values(), *verdict.values()]
     assert len(leaves) == 16
     assert all(isinstance(leaf, str) for leaf in leaves)
+
+
+def test_a_long_cause_is_not_cut_inside_a_secret(agent):
+    agent.machine.units["containerd.service"].fails_with = "word " * 116 + TOKEN
+    agent.apply()
+    assert "word word" in agent.verdict["Error"]
+    assert TOKEN[:10] not in agent.files.text(RESULT)
 
 
 def test_a_bug_still_ends_in_a_verdict(agent):

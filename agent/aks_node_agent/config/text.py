@@ -3,8 +3,18 @@
 import re
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_EXCERPT = 600
 
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would act on or D-Bus would refuse."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def excerpt(text: str, *, from_end: bool = False) -> str:
+    """Shortens text between words, since redaction would miss the half of a secret."""
+    if len(text) <= _LONGEST_EXCERPT:
+        return text
+    if from_end:
+        return "... " + text[-_LONGEST_EXCERPT:].partition(" ")[2]
+    return text[:_LONGEST_EXCERPT].rpartition(" ")[0] + " ..."

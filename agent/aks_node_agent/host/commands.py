@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.text import excerpt
 
 # The same for the daemon and for an operator's `apply`, whatever their own PATH holds.
 SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin"
@@ -38,7 +39,7 @@ class Result:
     def complaint(self) -> str:
         """The end of what the program said, on one line."""
         lines = (self.stderr.strip() or self.stdout.strip()).splitlines()
-        return "; ".join(line.strip() for line in lines[-3:] if line.strip())[-600:]
+        return excerpt("; ".join(filter(None, map(str.strip, lines[-3:]))), from_end=True)
 
 
 Runner = Callable[[Command], Result]

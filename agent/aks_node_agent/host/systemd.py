@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.text import excerpt
 from aks_node_agent.host.machine import Host
 
 _PROPERTIES = "LoadState,ActiveState,SubState,Result,NRestarts,ExecMainStatus,Job"
@@ -97,4 +98,4 @@ class Systemd:
         return [line for line in result.stdout.splitlines() if line.strip()]
 
     def last_words(self, unit: str) -> str:
-        return "".join(self.log(unit, 5)[-1:])[:600]
+        return excerpt("".join(self.log(unit, 5)[-1:]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.config.text import excerpt
 from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.step import OnFailure
 from aks_node_agent.host.kubernetes import Node, Refused
@@ -137,11 +138,11 @@ def _obstacle(host: Host, running: bool) -> Failure | None:
 
 def does_not_stay_up(host: Host) -> Failure:
     log = Systemd(host).log(UNIT, 1000)  # Its usage text or a stack dump may follow the error.
-    said = _last_line(log, _FATAL) or _last_line(log, _ERROR) or "".join(log[-1:])[:600]
+    said = _last_line(log, _FATAL) or _last_line(log, _ERROR) or excerpt("".join(log[-1:]))
     cause = f"kubelet does not stay up: {said or 'it said nothing'}"
     return Failure(cause, hint=_HINT, transient=True)
 
 
 def _last_line(log: list[str], pattern: re.Pattern[str]) -> str:
     line = next(filter(pattern.search, reversed(log)), "")
-    return _LOG_HEADER.sub("", line)[:600]
+    return excerpt(_LOG_HEADER.sub("", line))
