@@ -6,6 +6,7 @@ import pytest
 
 from tests.rig import network
 from tests.rig.azure import AGENTBAKER, Azure
+from tests.rig.payloads import cluster_variables
 from tests.rig.support import wait_until
 from tests.support import payloads
 from tests.support.payloads import COMMAND_FILE, CONFIG_FILE, b64
@@ -27,14 +28,7 @@ def config(rig, shape, changes=()):
 
 
 def variables(rig, shape):
-    return {
-        "ADMINUSER": "azureuser",
-        "KUBERNETES_VERSION": rig.cluster.version,
-        "API_SERVER_NAME": network.API_SERVER_NAME,
-        "KUBE_CA_CRT": b64(rig.cluster.ca_pem),
-        "TLS_BOOTSTRAP_TOKEN": rig.cluster.token,
-        "KUBELET_NODE_LABELS": f"shape={shape}",
-    }
+    return cluster_variables(rig.cluster, f"shape={shape}")
 
 
 def classic_command(words):

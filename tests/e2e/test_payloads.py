@@ -4,6 +4,7 @@ import json
 
 from tests.rig import network
 from tests.rig.disk_image import PAUSE_IMAGE
+from tests.rig.payloads import cluster_variables
 from tests.support import payloads
 from tests.support.payloads import b64
 
@@ -16,17 +17,6 @@ oom_score = -998
     runtime_type = "io.containerd.runc.v2"
     options = {{ SystemdCgroup = true }}
 """
-
-
-def cluster_variables(rig, label):
-    return {
-        "ADMINUSER": "azureuser",
-        "KUBERNETES_VERSION": rig.cluster.version,
-        "API_SERVER_NAME": network.API_SERVER_NAME,
-        "KUBE_CA_CRT": b64(rig.cluster.ca_pem),
-        "TLS_BOOTSTRAP_TOKEN": rig.cluster.token,
-        "KUBELET_NODE_LABELS": f"came-from={label}",
-    }
 
 
 def joined(node, status):
@@ -66,7 +56,7 @@ def test_a_cse_command_is_picked_up_when_it_appears_and_its_files_are_honoured(r
         "maxPods": 37,
         "registerWithTaints": [{"key": "no-field-for-this", "effect": "NoSchedule"}],
     }
-    variables = cluster_variables(rig, "command") | {
+    variables = cluster_variables(rig.cluster, "came-from=command") | {
         "CLOUDPROVIDER_BACKOFF": "<nil>",
         "KUBELET_CONFIG_FILE_ENABLED": "true",
         "KUBELET_CONFIG_FILE_CONTENT": b64(kubelet_file),
@@ -97,7 +87,7 @@ def test_json_in_mime_custom_data_wins_over_user_data(rig):
 
 
 def test_karpenters_script_from_cloud_init_and_the_same_variables_by_hand(rig):
-    variables = cluster_variables(rig, "karpenter") | {"CSE_TIMEOUT": "15m"}
+    variables = cluster_variables(rig.cluster, "came-from=karpenter") | {"CSE_TIMEOUT": "15m"}
     script = payloads.gzipped(payloads.karpenter_script(variables))
     node = rig.provision(script, source="/var/lib/cloud/instance/user-data.txt")
     assert joined(node, node.status())["metadata"]["labels"]["came-from"] == "karpenter"

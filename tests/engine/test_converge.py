@@ -48,12 +48,25 @@ def test_a_unit_restarts_only_for_what_it_follows(machine, app):
     assert app.starts == 2
 
 
-def test_units_are_reloaded_once_and_before_the_start(machine, app):
+@pytest.mark.parametrize(
+    ("active", "loaded", "reloads"),
+    [("active", {}, 1), ("inactive", {}, 1), ("inactive", None, 0)],
+    ids=["running", "in memory for another unit's sake", "not in memory"],
+)
+def test_a_unit_starts_with_its_new_files_after_one_reload_at_most(
+    machine, app, active, loaded, reloads
+):
+    app.active, app.loaded = active, loaded
     limits = drop_in("app.service", "limits.conf", {"Service": {"LimitNOFILE": "7"}})
     machine.install_unit("other.service")
     machine.converge(limits, SERVICE, Unit("other.service"))
     assert app.started_with == {limits.path: limits.content}
-    assert len(machine.ran("systemctl", "daemon-reload")) == 1
+    assert len(machine.ran("systemctl", "daemon-reload")) == reloads
+
+
+def test_systemds_own_settings_always_call_for_a_reload(machine, app):
+    changes = machine.converge(File("/etc/systemd/system.conf.d/proxy.conf", ""), SERVICE)
+    assert "reload systemd's units" in changes
 
 
 def test_a_restart_is_still_owed_after_a_kill(machine, app):

@@ -2,13 +2,14 @@ import pytest
 
 from aks_node_agent.config.failure import Failure, RebootRequired
 from aks_node_agent.phases import mig
+from aks_node_agent.phases.gpu.units import PARTITIONS
 from tests.support.nvidia import gpu_payload
 
 MIXED = ("MIG3g", "MIG2g", "MIG1g", "MIG1g")
 MIXED_ON_H100 = ["3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"]
 LAYOUT = gpu_payload(mig_profile_layout=MIXED)
 NO_LAYOUT = gpu_payload()
-UNIT_FILE = f"/etc/systemd/system/{mig.BOOT_UNIT}"
+UNIT_FILE = f"/etc/systemd/system/{PARTITIONS}"
 
 
 def modes(node):
@@ -23,7 +24,7 @@ def test_the_layout_is_made_once_and_the_boot_unit_is_enabled_but_not_run(gpu_no
     gpu_node.plug()
     gpu_node.run(LAYOUT, "mig")
     assert gpu_node.nvml.layouts() == [MIXED_ON_H100] * 2
-    unit = gpu_node.units[mig.BOOT_UNIT]
+    unit = gpu_node.units[PARTITIONS]
     assert (unit.enablement, unit.starts) == ("enabled", 0)
     guard = gpu_node.files.text(UNIT_FILE).partition("ConditionPathExists=!")[2].split()[0]
     assert gpu_node.files.exists(guard)
@@ -92,7 +93,7 @@ def test_dropping_the_layout_turns_mig_off_only_where_we_turned_it_on(gpu_node):
     gpu_node.run(LAYOUT, "mig")
     gpu_node.run(NO_LAYOUT, "mig")
     assert modes(gpu_node) == [False, True]
-    assert gpu_node.units[mig.BOOT_UNIT].enablement == "disabled"
+    assert gpu_node.units[PARTITIONS].enablement == "disabled"
     assert not gpu_node.files.glob("/etc/systemd/system/**/*mig*")
     gpu_node.nvml.place("7g.80gb", 0, gpu=0)
     assert gpu_node.run(NO_LAYOUT, "mig") == []
@@ -137,7 +138,7 @@ def test_a_run_lets_the_boot_unit_end_first_and_clears_its_failure(gpu_node):
     gpu_node.plug()
     gpu_node.run(LAYOUT, "mig")
     gpu_node.nvml.reboot()
-    unit, while_waiting = gpu_node.units[mig.BOOT_UNIT], []
+    unit, while_waiting = gpu_node.units[PARTITIONS], []
     unit.active = "activating"
 
     def fail():

@@ -37,7 +37,7 @@ _FILE_EVENTS = {
     **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.chmod", "shutil.rmtree"), 0),
     **dict.fromkeys(("os.rename", "os.link", "os.symlink"), 1),
 }
-_QUERIES = {"show", "is-enabled", "list", "--show", "--query", "--version", "--boot"}
+_QUERIES = {"show", "is-enabled", "list", "list-units", "--show", "--query", "--version", "--boot"}
 _READ_AT_START = {
     "containerd.service": ("/etc/containerd/config.toml", "/etc/ssl/certs/ca-certificates.crt"),
     "kubelet.service": ("/etc/default/kubelet", "/opt/bin/kubelet", "/etc/kubernetes/azure.json"),
@@ -243,7 +243,7 @@ class Bench:
             for name, unit in sorted(machine.units.items())
             if (unit.active, unit.enablement) != ("inactive", "disabled")
         }
-        shared = ("images", "packages", "loaded_unit_files")
+        shared = ("images", "packages")
         return {
             "nvidia": replace(machine.nvidia, installed_from=[]),
             **{name: getattr(machine, name) for name in shared},

@@ -46,6 +46,18 @@ def cluster_fields(cluster):
     }
 
 
+def cluster_variables(cluster, labels):
+    """The least that a CSE command says."""
+    return {
+        "ADMINUSER": "azureuser",
+        "KUBERNETES_VERSION": cluster.version,
+        "API_SERVER_NAME": network.API_SERVER_NAME,
+        "KUBE_CA_CRT": cluster_fields(cluster)["kubernetes_ca_cert"],
+        "TLS_BOOTSTRAP_TOKEN": cluster.token,
+        "KUBELET_NODE_LABELS": labels,
+    }
+
+
 def completed(content, cluster):
     """An AKSNodeConfig in JSON gets the cluster's fields that it lacks; all else stays as it is."""
     try:

@@ -79,7 +79,7 @@ def test_an_outbound_check_that_failed_early_gets_its_turn(agent, internet):
 
 def test_the_serving_key_is_made_once_and_kept_in_one_place(agent):
     assert agent.apply().code == agent.apply().code == 0
-    assert len(agent.machine.ran("openssl", "genrsa")) == 1
+    assert len(agent.machine.ran("openssl", "req")) == 1
     key = agent.files.read(KEY)
     assert [path for path in agent.tree(but=()) if agent.files.read(path) == key] == [KEY]
 

@@ -115,9 +115,9 @@ def _show_advice(host: Host, status: Status) -> None:
 
 
 def _daemon_is_stopped(host: Host) -> bool:
-    from aks_node_agent.host.systemd import Systemd
+    from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
 
     try:
-        return Systemd(host).state("aks-node-agent.service").stopped
+        return Systemd(host).state(AGENT_UNIT).stopped
     except Failure:
         return False

@@ -9,12 +9,11 @@ from aks_node_agent.host.journal import gpu_driver_lines
 from aks_node_agent.host.nvml.model import Gpu
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.layout import MIG_OFF
-from aks_node_agent.mig.planner import Plan, plan_gpu
+from aks_node_agent.mig.planner import MIG_PREFIX, WHOLE_GPU, Plan, plan_gpu
 from aks_node_agent.mig.wording import name_gpus
 from aks_node_agent.phases import fabric_manager, gpu_driver
 from aks_node_agent.phases.gpu import intent, units
 from aks_node_agent.phases.gpu.intent import Advertiser
-from aks_node_agent.steps.advertised import MIG_PREFIX, WHOLE_GPU
 
 
 def driver(patient: Patient) -> str:

@@ -13,7 +13,7 @@ from aks_node_agent.host.commands import SEARCH_PATH
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.packages import packages_of
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
 from aks_node_agent.phases.cluster import version_numbers
 from aks_node_agent.phases.gpu import intent
 from aks_node_agent.phases.gpu_driver.azurelinux import DriverPackage
@@ -27,7 +27,6 @@ from aks_node_agent.steps.action import Check
 from aks_node_agent.steps.artifact import Artifact, Cached
 from aks_node_agent.steps.sources import OnImage
 
-_UNIT = "aks-node-agent.service"
 _PROGRAMS = (
     "systemctl",
     "journalctl",
@@ -74,9 +73,9 @@ def examine_image(host: Host, config: NodeConfig | None) -> Iterator[Result]:
 
 
 def _unit(image: Image) -> str:
-    if (state := Systemd(image.host).enablement(_UNIT)) != "enabled":
-        raise Failure(f"{_UNIT} is {state.replace('not-found', '') or 'not installed'}")
-    return f"{_UNIT} is enabled"
+    if (state := Systemd(image.host).enablement(AGENT_UNIT)) != "enabled":
+        raise Failure(f"{AGENT_UNIT} is {state.replace('not-found', '') or 'not installed'}")
+    return f"{AGENT_UNIT} is enabled"
 
 
 def _programs(image: Image) -> str:
@@ -119,9 +118,7 @@ def _binaries(image: Image) -> str:
         if isinstance(step, Cached) and step.diff(image.host):
             fetched.append(step.source.label)
         elif isinstance(step, Artifact) and step.diff(image.host):
-            if not step.sources:
-                cause = f"{step.name} is not on the image, and the payload names no source for it"
-                raise Failure(cause, hint=step.hint)
+            step.require_source()
             if not isinstance(step.sources[0], OnImage):
                 fetched.append(step.sources[0].label)
     if fetched:

@@ -7,6 +7,7 @@ from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
 from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.proxy import proxy_variables
 from aks_node_agent.diagnosis.patient import Patient
 from aks_node_agent.diagnosis.verdicts import Doubt, NotChecked, run_probes
 from aks_node_agent.host import http, imds
@@ -38,10 +39,7 @@ def dns(patient: Patient) -> str:
 
 def proxy(patient: Patient) -> str:
     host = patient.host
-    if (
-        not patient.config.http_proxy_config.http_proxy
-        + patient.config.http_proxy_config.https_proxy
-    ):
+    if not proxy_variables(patient.config):
         raise NotChecked("the payload names no proxy")
     for url in filter(None, (patient.api_server.fields["server"], outbound_url(patient.config))):
         if through := http.proxy_for(url, host.environment):

@@ -5,7 +5,7 @@ import os
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.diagnosis.patient import Patient
 from aks_node_agent.diagnosis.verdicts import Doubt, NotChecked, run_probes
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
 from aks_node_agent.phases import join
 from aks_node_agent.phases.containerd import service as containerd_service
 from aks_node_agent.phases.join.registration import does_not_stay_up
@@ -25,7 +25,7 @@ def agent(patient: Patient) -> str:
     status = read_status(patient.host)
     if status and status.state in ("failed", "degraded"):
         raise Failure(status.headline, hint=status.hint)
-    if not status or Systemd(patient.host).state("aks-node-agent.service").stopped:
+    if not status or Systemd(patient.host).state(AGENT_UNIT).stopped:
         raise Doubt("the daemon is not running", hint="Run `systemctl start aks-node-agent`.")
     if status.state not in SETTLED:
         raise Doubt(status.headline, hint=status.hint or "Run `aks-node-agent wait`.")

@@ -120,11 +120,13 @@ class Engine:
                 if left := step.diff(self.host):
                     cause = f"{change.summary}: no effect, it still needs: {left.summary}"
                     raise change.explain() or Failure(cause, transient=True)
-            if self._ledger.owes(step):
+            if self._ledger.owed_to(step):
                 self._ledger.answer(step)
 
     def _compare(self, step: Step) -> Change | None:
-        return step.refresh(self.host) if self._ledger.owes(step) else step.diff(self.host)
+        changed = self._ledger.owed_to(step)
+        owed = changed and step.heeds(self.host, changed)
+        return step.refresh(self.host) if owed else step.diff(self.host)
 
     def _leftovers(self, outline: Outline) -> list[tuple[str, Step]]:
         """Undo what an earlier payload had this phase make, the latest first."""

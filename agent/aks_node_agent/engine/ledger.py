@@ -36,9 +36,10 @@ class Ledger:
     def note_change(self, step: Step) -> None:
         self.changes.append(step.key)
 
-    def owes(self, step: Step) -> bool:
+    def owed_to(self, step: Step) -> list[str]:
+        """The keys that the step follows and that have changed since its last turn."""
         unanswered = self.changes[self.answered.get(step.key, 0) :]
-        return any(fnmatchcase(key, pattern) for key in unanswered for pattern in step.follows)
+        return [key for key in unanswered if any(fnmatchcase(key, it) for it in step.follows)]
 
     def answer(self, step: Step) -> None:
         self.answered[step.key] = len(self.changes)

@@ -1,7 +1,7 @@
 """What the engine needs to know of a piece of wanted state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import ClassVar
@@ -70,6 +70,10 @@ class Step(ABC):
     def refresh(self, host: Host) -> Change | None:
         """Takes the place of `diff` when something that this step follows has changed."""
         return self.diff(host)
+
+    def heeds(self, host: Host, changed: Sequence[str]) -> bool:
+        """False if these keys, which it follows, have changed with no need for `refresh`."""
+        return True
 
     @property
     def prerequisites(self) -> tuple["Step", ...]:

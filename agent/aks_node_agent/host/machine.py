@@ -53,6 +53,11 @@ class Host:
         return Files(self.root)
 
     @property
+    def quiet(self) -> "Host":
+        """The same machine, with its progress told to nobody."""
+        return replace(self, progress=_ignore)
+
+    @property
     def time_left(self) -> float:
         return self.deadline - self.clock.now()
 

@@ -1,11 +1,15 @@
 """systemd, through systemctl: it needs no bus in early boot, and it waits for its jobs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.config.text import excerpt
 from aks_node_agent.host.machine import Host
+
+AGENT_UNIT = "aks-node-agent.service"
+KUBELET_UNIT = "kubelet.service"
 
 _PROPERTIES = "LoadState,ActiveState,SubState,Result,NRestarts,ExecMainStatus,Job"
 _JOB_SECONDS = 120
@@ -61,6 +65,11 @@ class Systemd:
     def has_job(self, unit: str) -> bool:
         """A start or stop is queued or under way."""
         return bool(self.properties(unit, "Job").get("Job"))
+
+    def has_in_memory(self, units: Iterable[str]) -> bool:
+        """Any of them. Unlike `show`, this does not make systemd load a unit."""
+        listed = self.host.run("systemctl", "list-units", "--all", "--no-legend", *units)
+        return bool(listed.stdout.strip())
 
     def enablement(self, unit: str) -> str:
         """`enabled`, `disabled`, `masked`, `static` and so on, read from the disk."""

@@ -12,7 +12,8 @@ from aks_node_agent.mig.solver import arrangements, resolve
 from aks_node_agent.mig.wording import by_gpu, listed
 
 IN_USE_HINT = "Stop what holds it, or choose a layout that keeps it. `mig show` lists the holders."
-_WHOLE_GPU = "nvidia.com/gpu"
+WHOLE_GPU = "nvidia.com/gpu"
+MIG_PREFIX = "nvidia.com/mig-"
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,8 @@ def _resources(gpus: Iterable[tuple[bool, Sequence[Placement]]], mixed: bool) ->
     names = []
     for mig_enabled, placements in gpus:
         if not mig_enabled:
-            names.append(_WHOLE_GPU)
+            names.append(WHOLE_GPU)
         for placement in placements:
             name = placement.profile.name.replace("+", ".")
-            names.append(f"nvidia.com/mig-{name}" if mixed else _WHOLE_GPU)
+            names.append(MIG_PREFIX + name if mixed else WHOLE_GPU)
     return dict(sorted(Counter(names).items()))

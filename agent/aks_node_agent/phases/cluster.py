@@ -10,6 +10,8 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.registry import Identity
 from aks_node_agent.steps.sources import Download, InRegistry, Source
 
+AZURE_DNS = "168.63.129.16"
+MICROSOFT_REGISTRY = "mcr.microsoft.com"
 CHINA = "AzureChinaCloud"
 CUSTOM_CLOUD_FILE = "/etc/kubernetes/akscustom.json"
 
@@ -68,7 +70,7 @@ def cloud_variables(config: NodeConfig) -> dict[str, str]:
 
 
 def microsoft_registry(config: NodeConfig) -> str:
-    return config.carried.mcr_repository_base.rstrip("/") or "mcr.microsoft.com"
+    return config.carried.mcr_repository_base.rstrip("/") or MICROSOFT_REGISTRY
 
 
 def isolated_registry(config: NodeConfig) -> str:

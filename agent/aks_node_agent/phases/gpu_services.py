@@ -12,11 +12,12 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.packages import packages_of
 from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.mig.planner import MIG_PREFIX, WHOLE_GPU
+from aks_node_agent.phases.cluster import version_numbers
 from aks_node_agent.phases.gpu import intent, units
 from aks_node_agent.phases.gpu.intent import Advertiser
-from aks_node_agent.phases.gpu_driver.driver import by_number
 from aks_node_agent.phases.mig.boot import FOLLOW_PARTITIONS
-from aks_node_agent.steps.advertised import MIG_PREFIX, WHOLE_GPU, advertised, withdrawal
+from aks_node_agent.steps.advertised import advertised, withdrawal
 from aks_node_agent.steps.file import Absent, Directory, File
 from aks_node_agent.steps.unit import RELOAD_UNITS, Stopped, Unit, files_of
 from aks_node_agent.steps.unit_file import UNIT_DIRECTORY, command_line, drop_in, unit_text
@@ -143,4 +144,4 @@ def cached_file(host: Host, package: str) -> str:
             ExitCode.MANAGED_GPU_PACKAGE_MISSING,
             hint="Use a node image that has the managed GPU packages.",
         )
-    return max(files, key=by_number)
+    return max(files, key=version_numbers)

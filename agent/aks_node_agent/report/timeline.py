@@ -7,7 +7,7 @@ from typing import Any
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.engine import store
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
 from aks_node_agent.report.status import Status
 
 RECORD = "timeline"
@@ -30,7 +30,7 @@ def keep_timeline(host: Host, status: Status) -> None:
         boot = host.run("systemctl", "show", "--property=UserspaceTimestampMonotonic", "--value")
         record["systemd_started"] = int(boot.stdout) / 1e6
         start = "ExecMainStartTimestampMonotonic"
-        shown = Systemd(host).properties("aks-node-agent.service", start)
+        shown = Systemd(host).properties(AGENT_UNIT, start)
         record["agent_started"] = int(shown[start]) / 1e6
     with contextlib.suppress(OSError):  # The node is no worse without it.
         store.save(host, RECORD, record)

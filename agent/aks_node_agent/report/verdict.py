@@ -7,6 +7,7 @@ from typing import Any
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import KUBELET_UNIT
 from aks_node_agent.report.status import Status
 
 RESULT = "/var/log/azure/aks/provision.json"
@@ -21,7 +22,7 @@ _UNIT_STARTS = {
     "CloudFinalStartTime": "cloud-final.service",
     "NetworkdStartTime": "systemd-networkd.service",
     "GuestAgentStartTime": "walinuxagent.service",
-    "KubeletStartTime": "kubelet.service",
+    "KubeletStartTime": KUBELET_UNIT,
 }
 
 

@@ -1,5 +1,6 @@
 """A start on a provisioned node: nothing is changed, the node is only watched coming back."""
 
+import contextlib
 from dataclasses import replace
 
 from aks_node_agent.config.failure import ExitCode, Failure
@@ -7,7 +8,6 @@ from aks_node_agent.config.model import secrets_of
 from aks_node_agent.engine.events import GpusSeen, StateReached
 from aks_node_agent.engine.retry import ONCE, Retry
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
 from aks_node_agent.phases import join, mig
 from aks_node_agent.report.cluster import tell_cluster
 from aks_node_agent.report.history import last_run
@@ -20,7 +20,6 @@ from aks_node_agent.run.rebuild import rebuild_failure
 
 # It covers kubelet's own start, which at boot comes after the network's and containerd's.
 _REGISTRATION = Retry(seconds=180, first_pause=0.5, longest_pause=2)
-_BOOT_UNIT_PATIENCE = 900
 
 
 def audit(reporter: Reporter, assignment: Assignment, *, patient: bool) -> None:
@@ -44,7 +43,8 @@ def audit(reporter: Reporter, assignment: Assignment, *, patient: bool) -> None:
 
 def _gpu_fault(reporter: Reporter, assignment: Assignment) -> StateReached | None:
     host = reporter.host
-    _wait_for_boot_unit(host.within(_BOOT_UNIT_PATIENCE))
+    with contextlib.suppress(Failure):  # the cards then show what is missing
+        mig.wait_for_boot_unit(host.quiet)
     gpus, problems = look_at_gpus(host, assignment)
     reporter.emit(GpusSeen(gpus))
     if not problems:
@@ -57,15 +57,9 @@ def _gpu_fault(reporter: Reporter, assignment: Assignment) -> StateReached | Non
     return replace(StateReached.because("degraded", failure), transient=False)
 
 
-def _wait_for_boot_unit(host: Host) -> None:
-    while host.time_left > 1 and Systemd(host).has_job(mig.BOOT_UNIT):
-        host.sleep(1)
-
-
 def _absence(host: Host, retry: Retry) -> StateReached | None:
-    quiet = replace(host, progress=lambda _text: None)
     try:
-        retry.call(quiet, lambda: join.registered(host))
+        retry.call(host.quiet, lambda: join.registered(host))
     except Failure as failure:
         return StateReached("degraded", 0, failure.cause, failure.hint, transient=True)
     return None

@@ -14,6 +14,7 @@ from aks_node_agent.engine import store
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.journal import OWN_LINES, gpu_driver_lines, read_journal
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import KUBELET_UNIT
 from aks_node_agent.mig import partitioner
 from aks_node_agent.payload.export import as_json
 from aks_node_agent.phases.gpu import units
@@ -33,7 +34,7 @@ _LARGEST_PART = 1 << 20
 _MOST_FILES_PER_PATTERN = 20
 _JOURNAL_LINES = 2000
 
-_UNITS = ("containerd.service", units.KUBELET, "secure-tls-bootstrap.service")
+_UNITS = ("containerd.service", KUBELET_UNIT, "secure-tls-bootstrap.service")
 _GPU_UNITS = (units.PARTITIONS, units.FABRIC_MANAGER, units.DEVICE_PLUGIN, units.DRA_DRIVER)
 # Named one by one, so that no key, kubeconfig or payload file is ever read.
 _FILES = (

@@ -6,6 +6,7 @@ from functools import partial
 
 from aks_node_agent.config.failure import Failure, RebootRequired
 from aks_node_agent.config.model import NodeConfig
+from aks_node_agent.config.model.node import LONGEST_CSE_TIMEOUT
 from aks_node_agent.config.proxy import proxy_variables
 from aks_node_agent.engine.converge import Engine
 from aks_node_agent.engine.events import GpusSeen, StateReached
@@ -23,7 +24,6 @@ from aks_node_agent.run.drift import look_at_gpus
 from aks_node_agent.steps.claims import undo
 
 _DEFAULT_TIMEOUT = 900
-_LONGEST_TIMEOUT = 21_600
 
 
 def host_for(host: Host, config: NodeConfig) -> Host:
@@ -39,7 +39,7 @@ def time_for_verdict(config: NodeConfig) -> float:
 
 def _timeout(config: NodeConfig) -> int:
     timeout = config.cse_timeout or 0
-    return timeout if 0 < timeout <= _LONGEST_TIMEOUT else _DEFAULT_TIMEOUT
+    return timeout if 0 < timeout <= LONGEST_CSE_TIMEOUT else _DEFAULT_TIMEOUT
 
 
 class Enforcement:

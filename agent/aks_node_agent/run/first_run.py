@@ -3,12 +3,12 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine.events import StateReached
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
 from aks_node_agent.payload.document import Document
 from aks_node_agent.payload.findings import BadPayload
 from aks_node_agent.payload.reader import read_unvalidated
@@ -25,7 +25,6 @@ from aks_node_agent.run.identity import (
 from aks_node_agent.run.provisioning import exclusively, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
-DAEMON = "aks-node-agent.service"
 _POLL_SECONDS = 0.1
 _CLOUD_INIT_STATUS = "/run/cloud-init/status.json"
 _CLOUD_INIT_PATIENCE = 60
@@ -69,12 +68,12 @@ def _turn(host: Host, watcher: Watcher) -> Iterator[Reporter | None]:
 
     The lock alone will not do: before a reboot, its holder waits for this caller to end.
     """
-    quiet, told = replace(host, progress=lambda _text: None), False
+    told = False
     with contextlib.ExitStack() as lock:
         reporter = None
         while not (reporter or has_own_verdict(host)):
             try:
-                reporter = lock.enter_context(exclusively(quiet, watcher, wait=_POLL_SECONDS))
+                reporter = lock.enter_context(exclusively(host.quiet, watcher, wait=_POLL_SECONDS))
             except Failure as failure:
                 if failure.code != ExitCode.TIMEOUT:
                     raise
@@ -136,7 +135,7 @@ def _is_in_early_stage(status: str) -> bool:
 
 def _start_daemon(host: Host) -> None:
     try:
-        Systemd(host).job("start", DAEMON, wait=False)
+        Systemd(host).job("start", AGENT_UNIT, wait=False)
     except Failure as failure:
         host.warn(f"{failure.cause}; reboot the node, and then run `aks-node-agent apply`")
 

@@ -6,13 +6,12 @@ from dataclasses import asdict, dataclass, field
 from aks_node_agent.engine import store
 from aks_node_agent.host.kubernetes import KUBECONFIG
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
 from aks_node_agent.payload.envelopes import PAYLOAD_FILES
 from aks_node_agent.report import verdict
 from aks_node_agent.run import accepted
 
 RECORD = "vm"
-KUBELET = "kubelet.service"
 # A split payload's command skips its own boothook where it finds the last of these.
 DELIVERED_FILES = (*PAYLOAD_FILES, "/opt/azure/containers/boothook.sh", "/opt/bin/boothook.sh")
 
@@ -85,11 +84,11 @@ def leave_captured_image_behind(host: Host) -> None:
 
 def retire_kubelet(host: Host) -> None:
     systemd = Systemd(host)
-    enabled = systemd.enablement(KUBELET) == "enabled"
+    enabled = systemd.enablement(KUBELET_UNIT) == "enabled"
     if enabled:
-        systemd.set_enablement("disable", KUBELET)
+        systemd.set_enablement("disable", KUBELET_UNIT)
     if systemd.booted and (enabled or is_live(host)):
-        systemd.job("stop", KUBELET)
+        systemd.job("stop", KUBELET_UNIT)
 
 
 def traces_of_vm(host: Host) -> list[str]:
@@ -109,7 +108,7 @@ def _is_older(host: Host, path: str, moment: float) -> bool:
 
 
 def is_live(host: Host) -> bool:
-    return not Systemd(host).state(KUBELET).stopped
+    return not Systemd(host).state(KUBELET_UNIT).stopped
 
 
 def vm_id(host: Host) -> str:

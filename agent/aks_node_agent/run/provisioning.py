@@ -43,7 +43,7 @@ def exclusively(
 def provision(reporter: Reporter, request: Request) -> StateReached:
     """Raises Failure for a request that is refused with nothing changed, not even the status."""
     warnings: list[str] = []
-    host = replace(reporter.host, warn=warnings.append, progress=lambda _text: None)
+    host = replace(reporter.host.quiet, warn=warnings.append)
     leave_captured_image_behind(host)
     live = is_live(host)
     fresh = not (live or accepted.load(host, "accepted") or accepted.load(host, "candidate"))

@@ -5,8 +5,8 @@ import json
 from aks_node_agent.config.failure import ExitCode, Failure, RebootRequired
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
-from aks_node_agent.run.identity import KUBELET, claim_machine
+from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
+from aks_node_agent.run.identity import claim_machine
 
 _PLATFORM_PATIENCE = 300
 _EXTENSIONS = "/var/lib/waagent/Microsoft.Azure.Extensions.CustomScript-*"
@@ -15,7 +15,7 @@ _EXTENSIONS = "/var/lib/waagent/Microsoft.Azure.Extensions.CustomScript-*"
 def objection(host: Host, needed: RebootRequired) -> Failure | None:
     """Why the agent may not reboot for these GPUs."""
     boot_id = Facts(host).boot_id
-    started = Systemd(host).properties(KUBELET, "ActiveState,ExecMainStartTimestampMonotonic")
+    started = Systemd(host).properties(KUBELET_UNIT, "ActiveState,ExecMainStartTimestampMonotonic")
     if claim_machine(host).reboots.get(_gpu_set(needed), boot_id) != boot_id:
         reason, hint = "and a reboot has not helped", "Redeploy or replace the VM."
     elif started["ActiveState"] != "inactive" or int(

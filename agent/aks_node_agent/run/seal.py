@@ -9,7 +9,7 @@ from aks_node_agent.engine import ledger, store
 from aks_node_agent.engine.step import Claim
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
 from aks_node_agent.payload.sources import CUSTOM_DATA_FILES
 from aks_node_agent.report import guest_events, log_collector, timeline
 from aks_node_agent.report.history import run_records
@@ -17,7 +17,6 @@ from aks_node_agent.report.reporter import PROVISION_LOG
 from aks_node_agent.report.status import status_path
 from aks_node_agent.run import accepted, identity, switch
 from aks_node_agent.run.bundle import failure_bundles
-from aks_node_agent.run.first_run import DAEMON
 from aks_node_agent.steps.claims import undo
 
 _LOCK_PATIENCE = 60
@@ -39,8 +38,8 @@ def seal(host: Host, *, force: bool) -> list[str]:
                 hint="Drain the node, then pass --force.",
             )
         # Or it would find this VM's payload again.
-        if not systemd.state(DAEMON).stopped:
-            systemd.job("stop", DAEMON)
+        if not systemd.state(AGENT_UNIT).stopped:
+            systemd.job("stop", AGENT_UNIT)
     with locked(host, "run", wait=_LOCK_PATIENCE):
         cleared = _remove(host, [store.record_path(host, switch.RECORD), status_path(host)])
         if identity.provisioned_by_others(host):

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from aks_node_agent.host.gpu_holders import CHECKPOINT
 from aks_node_agent.host.machine import Host
-
-WHOLE_GPU = "nvidia.com/gpu"
-MIG_PREFIX = "nvidia.com/mig-"
+from aks_node_agent.mig.planner import MIG_PREFIX, WHOLE_GPU
 
 
 def advertised(host: Host) -> dict[str, int]:

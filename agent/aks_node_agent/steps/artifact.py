@@ -59,6 +59,11 @@ class Artifact(_Fetching):
     def prefetch(self, host: Host) -> Callable[[], object] | None:
         return lambda: self.sources and self.diff(host) and self.sources[0].fetch(host)
 
+    def require_source(self) -> None:
+        if not self.sources:
+            cause = f"{self.name} is not on the image, and the payload names no source for it"
+            raise Failure(cause, hint=self.hint)
+
     def _is_installed(self, host: Host) -> bool:
         origins = set(map(self._origin, self.sources))
         receipts = _load_receipts(host)
@@ -79,9 +84,7 @@ class Artifact(_Fetching):
         return destination + self.name if destination.endswith("/") else destination
 
     def _install(self, host: Host) -> None:
-        if not self.sources:
-            cause = f"{self.name} is not on the image, and the payload names no source for it"
-            raise Failure(cause, hint=self.hint)
+        self.require_source()
         for source in self.sources[:-1]:
             try:
                 return self._install_from(host, source)

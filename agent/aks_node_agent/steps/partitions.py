@@ -9,8 +9,8 @@ from aks_node_agent.engine.step import Change, Step
 from aks_node_agent.host.machine import Host
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.layout import MIG_OFF, Layout
-from aks_node_agent.mig.planner import Plan
-from aks_node_agent.steps.advertised import MIG_PREFIX, advertised, comparison, withdrawal
+from aks_node_agent.mig.planner import MIG_PREFIX, Plan
+from aks_node_agent.steps.advertised import advertised, comparison, withdrawal
 
 KEY = "mig:partitions"
 _RECORD = "mig-mode"

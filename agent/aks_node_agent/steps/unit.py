@@ -1,5 +1,6 @@
 """systemd units, running or stopped. Unit names are given in full: `kubelet.service`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aks_node_agent.config.failure import ExitCode, Failure
@@ -8,12 +9,26 @@ from aks_node_agent.engine.step import Change, Claim, Step
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd, UnitState
 from aks_node_agent.steps.action import Action
+from aks_node_agent.steps.unit_file import UNIT_DIRECTORY
 
-RELOAD_UNITS = Action(
+_UNIT_FILES = f"file:{UNIT_DIRECTORY}/"
+
+
+class _Reload(Action):
+    def heeds(self, host: Host, changed: Sequence[str]) -> bool:
+        """A unit that is not in systemd's memory is read from the disk when it is next needed."""
+        if not all(key.startswith(_UNIT_FILES) for key in changed):
+            return True
+        # Not NeedDaemonReload, which misses a first drop-in: github.com/systemd/systemd/pull/33963
+        names = (key.removeprefix(_UNIT_FILES).partition("/")[0] for key in changed)
+        return Systemd(host).has_in_memory(sorted({name.removesuffix(".d") for name in names}))
+
+
+RELOAD_UNITS = _Reload(
     "daemon-reload",
     "reload systemd's units",
     lambda host: Systemd(host).reload_units(),
-    follows=("file:/etc/systemd/system/*", "file:/etc/systemd/system.conf.d/*"),
+    follows=(f"{_UNIT_FILES}*", "file:/etc/systemd/system.conf.d/*"),
     code=ExitCode.UNIT_START,
     retry=LOCAL,
 )
@@ -21,7 +36,7 @@ RELOAD_UNITS = Action(
 
 def files_of(unit: str) -> tuple[str, str]:
     """Patterns to follow: the unit's own file and its drop-ins."""
-    return f"file:/etc/systemd/system/{unit}", f"file:/etc/systemd/system/{unit}.d/*"
+    return f"{_UNIT_FILES}{unit}", f"{_UNIT_FILES}{unit}.d/*"
 
 
 @dataclass(frozen=True, kw_only=True)

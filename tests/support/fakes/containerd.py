@@ -47,7 +47,7 @@ _new_key = cache(lambda *argv: run_process(Command(argv, timeout=60)))
 def openssl_with_one_key(machine):
     """The real openssl, but for making an RSA key each time, which takes up to a second."""
     machine.programs["openssl"] = lambda _, command: (
-        _new_key(*command.argv) if command.argv[1] == "genrsa" else run_process(command)
+        _new_key(*command.argv) if command.argv[1] == "req" else run_process(command)
     )
 
 

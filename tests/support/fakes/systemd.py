@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from aks_node_agent.host.commands import Result
 from tests.support.fakes import image, program
@@ -21,6 +22,8 @@ class FakeUnit:
     """Makes every start fail, with this line in the journal."""
     log: list = field(default_factory=list)
     on_start: Callable[[], object] = lambda: None
+    loaded: dict | None = None
+    """The unit's files while it is in systemd's memory: from its start until its stop."""
     started_with: dict = field(default_factory=dict)
     """The unit's files as systemd had loaded them at its last start."""
 
@@ -33,7 +36,6 @@ class Units(dict):
 @image
 def booted_with_systemd(machine):
     machine.units = Units()
-    machine.loaded_unit_files = {}
     machine.files.make_directory("/run/systemd/system")
 
 
@@ -41,8 +43,11 @@ def booted_with_systemd(machine):
 def systemctl(machine, command):
     verb, *names = (word for word in command.argv[1:] if not word.startswith("--"))
     if verb == "daemon-reload":
-        machine.loaded_unit_files = _unit_files(machine)
+        for name in filter(partial(_is_in_memory, machine), machine.units):
+            machine.units[name].loaded = _files_of(machine, name)
         return None
+    if verb == "list-units":
+        return Result(0, "\n".join(filter(partial(_is_in_memory, machine), names)))
     if verb == "reboot" or len(names) != 1:  # the others ask for the boot's timestamps
         return None
     (name,) = names
@@ -69,11 +74,12 @@ def _job(machine, verb, name, blocking):
     unit = machine.units[name]
     assert verb in ("start", "restart", "try-restart", "reload", "stop", "reset-failed"), verb
     if verb == "stop" or (verb == "reset-failed" and unit.active == "failed"):
-        unit.active = "inactive"
+        unit.active, unit.loaded = "inactive", None
     elif verb in (("restart", "try-restart") if unit.active == "active" else ("start", "restart")):
         unit.starts += 1
-        loaded = machine.loaded_unit_files.items()
-        unit.started_with = {path: text for path, text in loaded if f"/{name}" in path}
+        if not _is_in_memory(machine, name):
+            unit.loaded = _files_of(machine, name)
+        unit.started_with = unit.loaded or {}
         unit.active = "failed" if unit.fails_with else "active"
         if unit.fails_with:
             unit.log.append(unit.fails_with)
@@ -90,11 +96,16 @@ def _show(unit, exists):
         "Result": "exit-code" if unit.active == "failed" else "success",
         "NRestarts": unit.restarts,
         "ExecMainStatus": unit.exit_status,
-        "Job": "",
+        "Job": "1" if unit.active == "activating" else "",
     }
     return Result(0, "".join(f"{name}={value}\n" for name, value in properties.items()))
 
 
-def _unit_files(machine):
-    paths = machine.files.glob("/etc/systemd/system/**/*")
-    return {path: machine.files.text(path) for path in paths if machine.files.path(path).is_file()}
+def _is_in_memory(machine, name):
+    unit = machine.units.get(name, FakeUnit())
+    return unit.loaded is not None or unit.active != "inactive"
+
+
+def _files_of(machine, name):
+    patterns = (f"/etc/systemd/system/{name}{below}" for below in ("", ".d/*"))
+    return {path: machine.files.text(path) for it in patterns for path in machine.files.glob(it)}

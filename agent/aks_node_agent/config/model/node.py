@@ -14,9 +14,7 @@ from aks_node_agent.config.model.cluster import (
     ServiceAccountImagePullProfile,
 )
 from aks_node_agent.config.model.gpu import GpuConfig
-from aks_node_agent.config.model.kubelet import (
-    KubeletConfig,
-)
+from aks_node_agent.config.model.kubelet import KubeletConfig
 from aks_node_agent.config.model.linux import CustomLinuxOsConfig
 from aks_node_agent.config.model.network import (
     CustomSearchDomainConfig,
@@ -28,6 +26,8 @@ from aks_node_agent.config.model.network import (
 from aks_node_agent.config.model.option import NO_ENTRIES, Form, option
 from aks_node_agent.config.model.software import ContainerdConfig, KubeBinaryConfig, RuncConfig
 from aks_node_agent.config.secret import Base64
+
+LONGEST_CSE_TIMEOUT = 21_600
 
 
 class WorkloadRuntime(Enum):
@@ -125,7 +125,7 @@ class NodeConfig:
         ServiceAccountImagePullProfile(), "Image pulls by workload identity."
     )
     cse_timeout: int | None = option(
-        None, "Seconds for provisioning, up to 21600. Default: 900.", "CSE_TIMEOUT"
+        None, f"Seconds for provisioning, up to {LONGEST_CSE_TIMEOUT}. Default: 900.", "CSE_TIMEOUT"
     )
     enabled_features: Mapping[str, str] = option(NO_ENTRIES, "Feature switches, by name.")
     carried: Carried = option(Carried(), "What AKSNodeConfig has no field for. JSON cannot set it.")

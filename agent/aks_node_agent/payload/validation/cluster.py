@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 from aks_node_agent.config.model import BootstrappingAuthMethod, NodeConfig
+from aks_node_agent.config.model.node import LONGEST_CSE_TIMEOUT
 from aks_node_agent.payload.findings import Finding, error, warning
 
 _KUBERNETES_VERSION = re.compile(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}(?:[-+][0-9A-Za-z.+-]+)?")
 _TOKEN = re.compile(r"[a-z0-9]{6}\.[a-z0-9]{16}")
 _TOKEN_PATH = "bootstrapping_config.tls_bootstrapping_token"
-_LONGEST_TIMEOUT = 21600
 
 
 def check(config: NodeConfig) -> Iterator[Finding]:
@@ -17,8 +17,8 @@ def check(config: NodeConfig) -> Iterator[Finding]:
     yield from _check_credentials(config)
     if not config.pre_provision_only:
         yield from _check_cluster_is_named(config)
-    if config.cse_timeout is not None and not 0 <= config.cse_timeout <= _LONGEST_TIMEOUT:
-        message = f"is not from 1 to {_LONGEST_TIMEOUT} seconds, so the default is used"
+    if config.cse_timeout is not None and not 0 <= config.cse_timeout <= LONGEST_CSE_TIMEOUT:
+        message = f"is not from 1 to {LONGEST_CSE_TIMEOUT} seconds, so the default is used"
         yield warning("cse_timeout", "range", message)
     cloud = config.custom_cloud_config
     if cloud.custom_cloud_env_name.lower() == "akscustom" and not cloud.custom_env_json_content:

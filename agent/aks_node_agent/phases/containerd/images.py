@@ -71,7 +71,7 @@ def _missing_china_tags(host: Host) -> dict[str, list[str]]:
     for image in images:
         server, _, path = image.partition("/")
         names = [f"{name}/{path}" for name in (mirrors.CHINA_REGISTRY, mirrors.OLD_CHINA_REGISTRY)]
-        if server == "mcr.microsoft.com" and not set(names) <= set(images):
+        if server == cluster.MICROSOFT_REGISTRY and not set(names) <= set(images):
             missing[image] = names
     return missing
 

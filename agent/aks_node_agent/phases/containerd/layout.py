@@ -44,7 +44,7 @@ def pause_image(config: NodeConfig) -> str:
 
 def _plugins_1(config: NodeConfig, facts: Facts) -> Table:
     cri: Table = {"sandbox_image": pause_image(config)}
-    if not gpu.skipped_by_tag(config, facts):
+    if not gpu.skipped_by_tag(facts):
         cri["enable_cdi"] = True
     cri["containerd"] = _snapshotter(config, facts) | _runtimes(config, facts)
     return {CRI: cri | _cni(config) | _registry(config)}

@@ -6,6 +6,8 @@ from aks_node_agent.config.failure import ExitCode
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.engine.outline import Item
 from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.kubernetes import KUBECONFIG
+from aks_node_agent.host.systemd import KUBELET_UNIT
 from aks_node_agent.phases.gpu import units
 from aks_node_agent.phases.gpu.intent import Advertiser, advertiser
 from aks_node_agent.steps.unit import Unit, files_of
@@ -17,7 +19,7 @@ def after_kubelet(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         return
     command = command_line(
         "/usr/bin/gpu-kubelet-plugin",
-        "--kubeconfig=/var/lib/kubelet/kubeconfig",
+        f"--kubeconfig={KUBECONFIG}",
         "--container-driver-root=/",
         "--image-name=",
         f"--node-name={facts.hostname.lower()}",
@@ -26,7 +28,7 @@ def after_kubelet(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         units.DRA_DRIVER,
         "10-dra-driver-nvidia-gpu.conf",
         {
-            "Unit": {"Requires": units.KUBELET, "After": units.KUBELET},
+            "Unit": {"Requires": KUBELET_UNIT, "After": KUBELET_UNIT},
             "Service": {"ExecStart": ("", command)},
         },
     )

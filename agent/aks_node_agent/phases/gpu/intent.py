@@ -27,13 +27,13 @@ def names_layout(config: NodeConfig) -> bool:
     return bool(gpu.mig_profile_layout or gpu.mig_profiles or gpu.gpu_instance_profile)
 
 
-def skipped_by_tag(_config: NodeConfig, facts: Facts) -> bool:
+def skipped_by_tag(facts: Facts) -> bool:
     return _has_tag(facts, SKIP_TAG)
 
 
 def wants_nvidia(config: NodeConfig, facts: Facts) -> bool:
     """True where the node gets NVIDIA's driver and container runtime from us."""
-    if skipped_by_tag(config, facts):
+    if skipped_by_tag(facts):
         return False
     if (stated := config.gpu_config.enable_nvidia) is not None:
         return stated
@@ -44,7 +44,7 @@ def reason_to_skip(config: NodeConfig, facts: Facts) -> str:
     """Why the GPU phases do not apply; empty where they do."""
     if config.pre_provision_only:
         return "only an image is being prepared"
-    if skipped_by_tag(config, facts):
+    if skipped_by_tag(facts):
         return f"the VM has the tag {SKIP_TAG}"
     if config.gpu_config.enable_nvidia is False:
         return "enable_nvidia is false"

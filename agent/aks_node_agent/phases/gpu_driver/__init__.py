@@ -38,7 +38,7 @@ def _without_driver(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     if config.pre_provision_only:
         return
     size = intent.vm_size(config, facts)
-    undecided = config.gpu_config.enable_nvidia is None and not intent.skipped_by_tag(config, facts)
+    undecided = config.gpu_config.enable_nvidia is None and not intent.skipped_by_tag(facts)
     if undecided and catalogue.vm_size(size):
         yield Warn(f"{size} has GPUs, but udev sees none; set enable_nvidia to wait for them")
     elif baked.kind(facts):

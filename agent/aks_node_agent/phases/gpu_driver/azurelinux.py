@@ -10,7 +10,8 @@ from aks_node_agent.engine.outline import Item
 from aks_node_agent.host.facts import SIGNATURE, Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.packages import Dnf
-from aks_node_agent.phases.gpu_driver.driver import KEY, Driver, Installation, by_number
+from aks_node_agent.phases.cluster import version_numbers
+from aks_node_agent.phases.gpu_driver.driver import KEY, Driver, Installation
 from aks_node_agent.phases.gpu_driver.flavour import Flavour
 from aks_node_agent.steps.action import Action
 from aks_node_agent.steps.file import File
@@ -75,7 +76,7 @@ class DriverPackage(Driver):
                     ExitCode.GPU_DRIVER_PACKAGE_MISSING,
                     hint="Use a newer node image.",
                 )
-            dnf.install(f"{self.package}-{max(builds, key=by_number)}", *_TOOLKIT)
+            dnf.install(f"{self.package}-{max(builds, key=version_numbers)}", *_TOOLKIT)
         except Failure as failure:
             failure.code = failure.code or ExitCode.PACKAGE_INSTALL
             raise

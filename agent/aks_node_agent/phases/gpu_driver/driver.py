@@ -1,6 +1,5 @@
 """The step that installs and loads the driver, whichever way the distribution ships it."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -147,7 +146,3 @@ def stop_clients(host: Host) -> None:
     for unit in _CLIENTS:
         if not systemd.state(unit).stopped:
             systemd.job("stop", unit)
-
-
-def by_number(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]

@@ -8,7 +8,7 @@ from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.step import OnFailure
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
 from aks_node_agent.phases.gpu import units
 from aks_node_agent.phases.gpu_driver.driver import KEY, LOAD
 from aks_node_agent.phases.gpu_driver.flavour import Flavour
@@ -21,7 +21,7 @@ _PROBLEM_DETECTOR = "node-problem-detector.service"
 _MODULE_LOADER: Sections = {
     "Unit": {
         "Description": "Load the NVIDIA driver",
-        "Before": f"{units.FABRIC_MANAGER} {units.KUBELET}",
+        "Before": f"{units.FABRIC_MANAGER} {KUBELET_UNIT}",
     },
     "Service": {
         "Type": "oneshot",

@@ -10,13 +10,13 @@ from aks_node_agent.host.commands import Result
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.phases.cluster import MICROSOFT_REGISTRY, microsoft_registry, version_numbers
 from aks_node_agent.phases.gpu import hardware
 from aks_node_agent.phases.gpu_driver import baked
-from aks_node_agent.phases.gpu_driver.driver import Driver, Installation, by_number
+from aks_node_agent.phases.gpu_driver.driver import Driver, Installation
 from aks_node_agent.phases.gpu_driver.flavour import Flavour
 from aks_node_agent.steps.unit_file import drop_in
 
-_MCR = "mcr.microsoft.com"
 _CONTAINER = "gpuinstall"
 _SHARED_DIRECTORIES = {"/opt/gpu": "/mnt/gpu", "/opt/actions": "/mnt/actions"}
 _DEFAULT_TAGS = {
@@ -44,7 +44,7 @@ def driver(config: NodeConfig, facts: Facts, flavour: Flavour) -> Iterator[Item]
         installable=installable,
         version=config.carried.gpu_driver_version,
         build=config.carried.gpu_image_sha,
-        registry=config.carried.mcr_repository_base.rstrip("/") or _MCR,
+        registry=microsoft_registry(config),
     )
 
 
@@ -86,12 +86,12 @@ class InstallerImage(Driver):
 
     def cached_image(self, host: Host) -> str:
         """The newest installer that containerd holds and the payload allows."""
-        repositories = {self._repository(_MCR), self._repository(self.registry)}
+        repositories = {self._repository(MICROSOFT_REGISTRY), self._repository(self.registry)}
         fitting = {}
         for image in _ctr(host, "images", "list", "--quiet").stdout.split():
             repository, _, tag = image.rpartition(":")
             if repository in repositories and self._allows(tag):
-                fitting[image] = by_number(tag)
+                fitting[image] = version_numbers(tag)
         return max(fitting, key=fitting.__getitem__, default="")
 
     def _pull(self, host: Host) -> str:

@@ -12,12 +12,11 @@ from aks_node_agent.host import http
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import ApiServer, Node
 from aks_node_agent.host.machine import Host
-from aks_node_agent.phases.cluster import isolated_registry
+from aks_node_agent.phases.cluster import AZURE_DNS, isolated_registry
 from aks_node_agent.phases.kubelet import credentials
 from aks_node_agent.steps.action import Check, EarlyCheck
 from aks_node_agent.steps.file import File
 
-_AZURE_DNS = "168.63.129.16"
 _OUTBOUND = Retry(seconds=90, first_pause=0.5)
 _NEW_CLUSTER = Retry(seconds=300, first_pause=0.5)
 """A new cluster's first nodes can be ready before its name and its API server are."""
@@ -88,7 +87,7 @@ def reach_api_server(server: ApiServer) -> None:
     except http.NameUnknown as failure:
         settings = server.host.files.text("/etc/resolv.conf")
         resolvers = re.findall(r"^nameserver\s+(\S+)", settings, re.M)
-        azure = resolvers[:1] == [_AZURE_DNS]
+        azure = resolvers[:1] == [AZURE_DNS]
         raise Failure(
             f"the API server's name {failure.cause}",
             ExitCode.API_SERVER_AZURE_DNS if azure else ExitCode.API_SERVER_DNS,

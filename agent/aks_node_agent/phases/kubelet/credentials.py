@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from aks_node_agent.config.model import BootstrappingAuthMethod, NodeConfig
-from aks_node_agent.engine.outline import Item, Warn
+from aks_node_agent.engine.outline import Item
 from aks_node_agent.host.kubernetes import KUBECONFIG
 from aks_node_agent.steps.file import File
 
@@ -11,16 +11,11 @@ CERTIFICATES = "/etc/kubernetes/certs"
 CLUSTER_CA = f"{CERTIFICATES}/ca.crt"
 BOOTSTRAP_KUBECONFIG = "/var/lib/kubelet/bootstrap-kubeconfig"
 
-_Method = BootstrappingAuthMethod
-
 
 def steps(config: NodeConfig) -> Iterator[Item]:
     yield File(CLUSTER_CA, config.kubernetes_ca_cert.decoded(), 0o600)
     if public_key := config.api_server_config.api_server_public_key:
         yield File(f"{CERTIFICATES}/apiserver.crt", public_key.decoded())
-    method = config.bootstrapping_config.bootstrapping_auth_method
-    if method in (_Method.ARC_MSI, _Method.AZURE_MSI):
-        yield Warn(f"bootstrapping_auth_method {method.name} has no effect on a node")
     if token := bootstrap_token(config):
         user = {"token": token}
         text = _kubeconfig(config, "bootstrap-context", "kubelet-bootstrap", user)
@@ -36,7 +31,7 @@ def bootstrap_token(config: NodeConfig) -> str:
 
 def bootstraps_securely(config: NodeConfig) -> bool:
     method = config.bootstrapping_config.bootstrapping_auth_method
-    return method is _Method.SECURE_TLS_BOOTSTRAPPING
+    return method is BootstrappingAuthMethod.SECURE_TLS_BOOTSTRAPPING
 
 
 def cluster_entry(config: NodeConfig) -> dict[str, str]:

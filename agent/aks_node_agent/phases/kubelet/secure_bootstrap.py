@@ -9,6 +9,7 @@ from aks_node_agent.engine.step import OnFailure
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import KUBECONFIG
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import KUBELET_UNIT
 from aks_node_agent.phases import cluster
 from aks_node_agent.phases.kubelet.cloud_provider import AZURE_JSON
 from aks_node_agent.phases.kubelet.credentials import (
@@ -57,7 +58,7 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         yield _unit()
     # Without a limit, a client that hangs would keep kubelet from ever trying the token.
     service = {"EnvironmentFile": DEFAULTS, "TimeoutStartSec": str(TIME_LIMIT)}
-    sections = {"Unit": {"Before": "kubelet.service"}, "Service": service}
+    sections = {"Unit": {"Before": KUBELET_UNIT}, "Service": service}
     yield drop_in(UNIT, "10-securetlsbootstrap.conf", sections)
 
 

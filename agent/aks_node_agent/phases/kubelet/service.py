@@ -10,6 +10,7 @@ from aks_node_agent.engine.outline import Item, Warn
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import KUBECONFIG, KUBELET_DEFAULTS
 from aks_node_agent.host.machine import Host
+from aks_node_agent.host.systemd import KUBELET_UNIT
 from aks_node_agent.phases import cluster, os
 from aks_node_agent.phases.containerd import cgroups
 from aks_node_agent.phases.containerd import service as containerd
@@ -27,7 +28,7 @@ from aks_node_agent.steps.unit_file import (
     unit_file,
 )
 
-UNIT = "kubelet.service"
+UNIT = KUBELET_UNIT
 _PREPARE = "/opt/azure/containers/prepare-kubelet.sh"
 _READ_AT_START = (
     f"{UNIT_DIRECTORY}/{UNIT}",

@@ -24,7 +24,7 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
             f"make {CERTIFICATE}",
             lambda host: _self_sign(host, facts.hostname),
             lambda host: _is_for(host, facts.hostname),
-            prepare=_make_spare_key,
+            prepare=lambda host: _make_spare_pair(host, facts.hostname),
             code=ExitCode.KUBELET_START,
         )
 
@@ -48,25 +48,28 @@ def _is_for(host: Host, hostname: str) -> bool:
     return "does match" in host.run(*check, stdin=certificate, check=False).stdout
 
 
-def _new_key(host: Host) -> str:
-    return host.run("openssl", "genrsa", "2048").stdout
+def _new_pair(host: Host, hostname: str) -> str:
+    """The key, and after it the certificate."""
+    request = ("req", "-x509", "-days", "7300", "-newkey", "rsa:2048", "-nodes", "-keyout", "-")
+    names = ("-subj", f"/CN={hostname}", "-addext", f"subjectAltName=DNS:{hostname}")
+    return host.run("openssl", *request, *names).stdout
 
 
-def _spare_key(host: Host) -> str:
-    return f"{host.settings.run_dir}/spare-serving.key"
+def _spare_pair(host: Host, hostname: str) -> str:
+    return f"{host.settings.run_dir}/spare-serving-{hostname}.pem"
 
 
-def _make_spare_key(host: Host) -> None:
+def _make_spare_pair(host: Host, hostname: str) -> None:
     """The search for primes is slow, and can run while containerd starts."""
     if not host.files.exists(KEY):
-        host.files.write(_spare_key(host), _new_key(host), 0o600)
+        host.files.write(_spare_pair(host, hostname), _new_pair(host, hostname), 0o600)
 
 
 def _self_sign(host: Host, hostname: str) -> None:
+    pair = host.files.text(_spare_pair(host, hostname)) or _new_pair(host, hostname)
+    key, heading, certificate = pair.partition("-----BEGIN CERTIFICATE-----")
     # First, so that a kill cannot leave the old certificate beside the new key.
     host.files.remove(CERTIFICATE)
-    host.files.write(KEY, host.files.text(_spare_key(host)) or _new_key(host), 0o600)
-    host.files.remove(_spare_key(host))
-    request = ("req", "-x509", "-days", "7300", "-key", str(host.files.path(KEY)))
-    names = ("-subj", f"/CN={hostname}", "-addext", f"subjectAltName=DNS:{hostname}")
-    host.files.write(CERTIFICATE, host.run("openssl", *request, *names).stdout)
+    host.files.write(KEY, key, 0o600)
+    host.files.remove(_spare_pair(host, hostname))
+    host.files.write(CERTIFICATE, heading + certificate)

@@ -8,19 +8,18 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.mig import catalogue
 from aks_node_agent.mig.layout import AKS_NAMES, Layout
 from aks_node_agent.phases.gpu import intent
-from aks_node_agent.phases.gpu.units import PARTITIONS as BOOT_UNIT
 from aks_node_agent.phases.mig import boot
-from aks_node_agent.phases.mig.boot import rebuild
-from aks_node_agent.steps.action import Action
+from aks_node_agent.phases.mig.boot import rebuild, wait_for_boot_unit
+from aks_node_agent.steps.action import Action, Check
 from aks_node_agent.steps.partitions import NoPartitions, Partitions, disown, is_disowned
 
-__all__ = ["BOOT_UNIT", "rebuild", "steps"]
+__all__ = ["rebuild", "steps", "wait_for_boot_unit"]
 
 
 def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     if reason := intent.reason_to_skip(config, facts):
         yield Skip(reason)
-        if intent.names_layout(config) and intent.skipped_by_tag(config, facts):
+        if intent.names_layout(config) and intent.skipped_by_tag(facts):
             yield Warn(f"the MIG layout is not applied, because {reason}")
     elif layout := intent.layout(config, facts):
         yield from _partitioned(config, facts, layout)
@@ -35,7 +34,8 @@ def _partitioned(config: NodeConfig, facts: Facts, layout: Layout) -> Iterator[I
         for card in filter(None, (catalogue.card_by_pci_id(gpu.device) for gpu in facts.gpus)):
             catalogue.check_layout(layout, card)
     if facts.exists(boot.UNIT_FILE):
-        yield boot.UNIT_HAS_ENDED
+        # A run that began early in a boot must not have its layout overwritten by the unit's.
+        yield Check("mig-boot-unit", wait_for_boot_unit)
     yield Partitions(
         layout,
         mixed=intent.plugin_strategy(config, facts) == "mixed",

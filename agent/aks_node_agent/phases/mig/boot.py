@@ -8,10 +8,10 @@ from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.retry import Retry
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
 from aks_node_agent.mig import partitioner
 from aks_node_agent.phases.gpu import hardware, intent, units
-from aks_node_agent.steps.action import Action, Check
+from aks_node_agent.steps.action import Action
 from aks_node_agent.steps.partitions import adopt
 from aks_node_agent.steps.unit import Unit
 from aks_node_agent.steps.unit_file import (
@@ -30,7 +30,9 @@ FOLLOW_PARTITIONS = {"Wants": units.PARTITIONS, "After": units.PARTITIONS}
 # a boot, and to none once a run has partitioned: it would put back an older layout.
 _TURN_TAKEN = "/run/aks-node-agent-mig.done"
 _UNIT_SECONDS = 420
-_BEFORE = (units.DEVICE_PLUGIN, units.DRA_DRIVER, units.DCGM, units.DCGM_EXPORTER, units.KUBELET)
+# Its start is queued behind the driver's, which may have to build the module.
+_BOOT_UNIT_ENDING = Retry(seconds=900, longest_pause=1)
+_BEFORE = (units.DEVICE_PLUGIN, units.DRA_DRIVER, units.DCGM, units.DCGM_EXPORTER, KUBELET_UNIT)
 
 
 def steps(agent: tuple[str, ...]) -> Iterator[Item]:
@@ -60,7 +62,7 @@ def steps(agent: tuple[str, ...]) -> Iterator[Item]:
             "Install": {"WantedBy": "multi-user.target"},
         },
     )
-    yield drop_in(units.KUBELET, "20-mig.conf", {"Unit": FOLLOW_PARTITIONS})
+    yield drop_in(KUBELET_UNIT, "20-mig.conf", {"Unit": FOLLOW_PARTITIONS})
     yield Unit(units.PARTITIONS, start=False)
 
 
@@ -105,13 +107,9 @@ def _has_failed(host: Host) -> bool:
     return host.files.exists(UNIT_FILE) and Systemd(host).state(units.PARTITIONS).active == "failed"
 
 
-def _has_ended(host: Host) -> None:
-    shown = Systemd(host).properties(units.PARTITIONS, "ActiveState,Job")
-    if shown["ActiveState"] == "activating" or shown.get("Job"):
-        raise Failure(f"{units.PARTITIONS} is still at work", ExitCode.TIMEOUT, transient=True)
+def wait_for_boot_unit(host: Host) -> None:
+    def has_ended() -> None:
+        if Systemd(host).has_job(units.PARTITIONS):
+            raise Failure(f"{units.PARTITIONS} is still at work", ExitCode.TIMEOUT, transient=True)
 
-
-UNIT_HAS_ENDED = Check(
-    "mig-boot-unit", _has_ended, retry=Retry(seconds=_UNIT_SECONDS, longest_pause=1)
-)
-"""A run that began early in a boot must not have its layout overwritten by the unit's."""
+    _BOOT_UNIT_ENDING.call(host, has_ended)

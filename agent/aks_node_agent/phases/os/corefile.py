@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model import LocalDnsOverrides, NodeConfig
+from aks_node_agent.phases.cluster import AZURE_DNS
 
 HOSTS_FILE = "/etc/localdns/hosts"
 
 _FOR_NODE = "169.254.10.10"
 _FOR_PODS = "169.254.10.11"
-_AZURE_DNS = "168.63.129.16"
 _CLUSTER_DNS = "10.0.0.10"
 _LOGGING = {"Error": "errors", "Log": "log"}
 _PROTOCOLS = {"ForceTCP": "force_tcp", "PreferUDP": "prefer_udp"}
@@ -24,7 +24,7 @@ def corefile(config: NodeConfig, *, with_hosts: bool) -> str:
     zones = {_FOR_NODE: profile.vnet_dns_overrides, _FOR_PODS: profile.kube_dns_overrides}
     for address, overrides in zones.items():
         for domain, zone in sorted(overrides.items()):
-            upstream = cluster_dns if _asks_cluster(address, domain, zone) else _AZURE_DNS
+            upstream = cluster_dns if _asks_cluster(address, domain, zone) else AZURE_DNS
             directives = _zone(address, domain, zone, upstream, with_hosts)
             lines += _block(f"{_domain(domain)}:53", directives)
     return "".join(f"{line}\n" for line in lines)

@@ -8,13 +8,12 @@ from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.retry import STARTUP
 from aks_node_agent.engine.step import Change
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
 from aks_node_agent.phases.os.shared import AFTER_TEMPORARY_DISK, script
 from aks_node_agent.steps.unit import Unit
 from aks_node_agent.steps.unit_file import command_line, drop_in, unit_file
 
 _UNIT = "aks-kubelet-disk.service"
-_KUBELET = "kubelet.service"
 
 
 def kubelet_disk(config: NodeConfig) -> Iterator[Item]:
@@ -41,9 +40,9 @@ def kubelet_disk(config: NodeConfig) -> Iterator[Item]:
             "Install": {"WantedBy": "multi-user.target"},
         },
     )
-    yield drop_in(_KUBELET, "10-bindmount.conf", {"Unit": {"Requires": _UNIT, "After": _UNIT}})
+    yield drop_in(KUBELET_UNIT, "10-bindmount.conf", {"Unit": {"Requires": _UNIT, "After": _UNIT}})
     # Named to come after the drop-in that replaces the image's commands.
-    yield drop_in(_KUBELET, "10-save-credentials.conf", {"Service": {"ExecStartPre": save}})
+    yield drop_in(KUBELET_UNIT, "10-save-credentials.conf", {"Service": {"ExecStartPre": save}})
     yield _Mount(_UNIT, retry=STARTUP)
 
 

@@ -8,7 +8,7 @@ from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.engine.outline import Item
 from aks_node_agent.engine.step import Change
 from aks_node_agent.host.machine import Host
-from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
 from aks_node_agent.phases.os.shared import AFTER_TEMPORARY_DISK, script
 from aks_node_agent.steps.unit import Unit, files_of
 from aks_node_agent.steps.unit_file import command_line, unit_file
@@ -29,7 +29,7 @@ def swap(config: NodeConfig) -> Iterator[Item]:
             "Unit": {
                 "Description": "Swap file",
                 **AFTER_TEMPORARY_DISK,
-                "Before": "kubelet.service",
+                "Before": KUBELET_UNIT,
             },
             "Service": {
                 "Type": "oneshot",

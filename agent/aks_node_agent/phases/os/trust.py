@@ -14,6 +14,7 @@ from aks_node_agent.host.distros import Distro
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
+from aks_node_agent.phases import cluster
 from aks_node_agent.phases.os.shared import AKS_DIRECTORY, vm_id
 from aks_node_agent.steps.action import Action, Check
 from aks_node_agent.steps.file import File
@@ -34,7 +35,7 @@ def platform_roots(config: NodeConfig, facts: Facts) -> Iterator[Item]:
         if depot:
             yield Warn(f"repo_depot_endpoint has no effect: this image lacks {_PLATFORM_SCRIPT}")
         return
-    location = config.cluster_config.location or (facts.instance.location if facts.instance else "")
+    location = cluster.location(config, facts)
     no_proxy = dict.fromkeys(proxy_variables(config), "")  # No proxy can reach the wire server.
     environment = {"LOCATION": location, "REPO_DEPOT_ENDPOINT": depot, **no_proxy}
     yield Once(
