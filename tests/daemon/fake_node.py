@@ -31,8 +31,10 @@ class HurriedClock(Clock):
 def main(root, certificates):
     machine, internet = FakeMachine(root), Internet(certificates)
     socket.getaddrinfo = internet.getaddrinfo
-    (root / "payload.json").write_text(json.dumps(Joinable(machine, internet).payload()))
-    machine.commands = deque(maxlen=1)  # or the stand-in would look like a leak
+    joinable = Joinable(machine, internet)
+    (root / "payload.json").write_text(json.dumps(joinable.payload()))
+    # Or what the stand-ins remember would look like a leak.
+    machine.commands = joinable.api.requests = deque(maxlen=1)
     systemctl = machine.programs["systemctl"]
 
     def hindered(machine, command):
