@@ -5,9 +5,10 @@ import shlex
 from dataclasses import fields
 from pathlib import Path
 
+import click
 import pytest
 
-from aks_node_agent.cli import invoke
+from aks_node_agent.cli import agent, invoke
 from aks_node_agent.config.settings import Settings
 
 CHECKOUT = Path(__file__).parent.parent
@@ -23,6 +24,25 @@ def test_the_quick_try_works_as_shown(tmp_path, monkeypatch, capsys):
         capsys.readouterr()
         assert invoke(shlex.split(line)[1:]) == 0
     assert capsys.readouterr().out == drawing
+
+
+def test_the_refusal_of_a_layout_reads_as_shown(capsys):
+    page = (CHECKOUT / "docs/mig.md").read_text()
+    command, shown = re.search(r"\$ aks-node-agent (.*)\n([^`]*)```", page).groups()
+    assert invoke(shlex.split(command)) == 180
+    assert capsys.readouterr().err == shown
+
+
+def test_every_command_line_is_one_that_the_agent_takes():
+    text = "".join(page.read_text() for page in (README, *PAGES))
+    lines = re.findall(r'(?:^|`|[$#] |sudo )aks-node-agent ([a-z][^`"#|>\n]*)', text, re.MULTILINE)
+    assert len(lines) > 10
+    for line in lines:
+        command, words = agent, shlex.split(line)
+        while isinstance(command, click.Group):
+            command = command.get_command(None, words.pop(0))
+        assert command, line
+        command.make_context(line, words)
 
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)

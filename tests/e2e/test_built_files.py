@@ -12,6 +12,8 @@ from aks_node_agent.cli import COMMANDS
 from aks_node_agent.config.settings import Settings, load_settings
 from tests.rig.support import CHECKOUT, run
 
+GIT_URL = f"git+{CHECKOUT.as_uri()}"
+
 
 @pytest.fixture(scope="module")
 def unpacked(dist, tmp_path_factory):
@@ -69,9 +71,21 @@ def test_the_settings_file_shows_every_default(unpacked, tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_pip_gives_every_command(source, dist, pip_install):
     patterns = {"wheel": "*.whl", "sdist": "*.tar.gz"}
-    url = next(dist.glob(patterns[source])) if source in patterns else f"git+{CHECKOUT.as_uri()}"
-    environment = pip_install(url)
-    agent = environment / "bin/aks-node-agent"
+    url = next(dist.glob(patterns[source])) if source in patterns else GIT_URL
+    assert_every_command_in(pip_install(url) / "bin")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pipx_gives_every_command(source, dist, pip_install, tmp_path):
+    url = next(dist.glob("*.whl")) if source == "wheel" else GIT_URL
+    places = {f"PIPX_{name}": str(tmp_path / name) for name in ("HOME", "BIN_DIR", "MAN_DIR")}
+    environment = os.environ | places | {"CC": "false"}
+    run(pip_install("pipx") / "bin/pipx", "install", url, cwd=tmp_path, env=environment)
+    assert_every_command_in(tmp_path / "BIN_DIR")
+
+
+def assert_every_command_in(directory):
+    agent = directory / "aks-node-agent"
     for command in COMMANDS:
-        assert f"aks-node-agent {command}" in run(agent, command, "--help", cwd=environment)
-    assert "3g.40gb" in run(agent, "mig", "plan", "MIG3g", "--gpu", "h100-80gb", cwd=environment)
+        assert f"aks-node-agent {command}" in run(agent, command, "--help", cwd=directory)
+    assert "3g.40gb" in run(agent, "mig", "plan", "MIG3g", "--gpu", "h100-80gb", cwd=directory)

@@ -69,6 +69,13 @@ class TestGpuNode:
         )
         assert 0 < containerd < plugin < kubelet
 
+    def test_systemd_has_read_every_unit_file_though_reloads_were_spared(self, node):
+        assert "aks-node-agent-mig.service" in node.unit("kubelet", "Wants")
+        assert node.unit("containerd", "LimitNOFILE") == "1048576"
+        on_disk = node.ssh("ls /etc/systemd/system/{containerd,kubelet,nvidia-d*}.service.d/*")
+        loaded = node.ssh("systemctl show --value -p DropInPaths containerd kubelet 'nvidia-d*'")
+        assert set(on_disk.split()) <= set(loaded.split())
+
     def test_the_fabric_manager_is_off_without_nvswitches(self, node):
         assert node.unit("nvidia-fabricmanager", "UnitFileState") == "disabled"
         assert node.unit("nvidia-fabricmanager") == "inactive"

@@ -57,6 +57,7 @@ class TestSystemPackage:
             mount --bind /dev root/dev; mount -t proc proc root/proc
             cp -a /root/bytecode root/usr/lib/aks-node-agent
             chroot root {INSTALL[kind]} /root/first.{kind} >&2
+            chroot root aks-node-agent doctor --image --json >doctor.json || true
             umount --recursive root; find upper ! -type d -printf '/%P\\n'""").splitlines()
         assert "/etc/systemd/system/multi-user.target.wants/aks-node-agent.service" in added
         expected = (
@@ -64,6 +65,12 @@ class TestSystemPackage:
             r"|/var/lib/(dpkg|rpm)/|/var/log/dpkg.log|/root/.rpmdb/"
         )
         assert [path for path in added if not re.match(expected, path)] == []
+
+    def test_doctor_finds_that_chroot_fit_to_boot(self, node):
+        report = json.loads(node.read("/mnt/build/doctor.json"))
+        verdicts = {check["name"]: check["verdict"] for check in report["checks"]}
+        assert report["healthy"], report
+        assert {verdicts[name] for name in ("unit", "programs", "pygobject", "state")} == {"ok"}
 
     def test_on_a_running_machine_it_is_enabled_and_not_started(self, kind, node):
         node.ssh(f"{INSTALL[kind]} /root/first.{kind}")
@@ -114,7 +121,9 @@ class TestSystemPackage:
             assert not node.exists("/var/lib/aks-node-agent")
             assert not node.exists("/etc/aks-node-agent")
         assert node.ssh("find /etc/systemd -name aks-node-agent.service") == ""
-        node.ssh("systemctl restart kubelet")
+        # As at the next boot, kubelet pulls in the unit whose program has gone.
+        node.ssh("rm /run/aks-node-agent-mig.done; systemctl restart kubelet")
+        assert node.unit("aks-node-agent-mig") == "inactive"
         node.run_pod("later")
 
 
