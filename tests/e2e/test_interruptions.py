@@ -37,6 +37,14 @@ def test_a_stuck_daemon_is_restarted_by_the_watchdog_and_stops_when_told(node):
     assert node.wait(timeout=90)["state"] == "ready"
 
 
+def test_sigterm_unwinds_an_apply(node):
+    apply = f"systemd-run --unit=held --remain-after-exit {AGENT} apply /root/pipe"
+    # Opening the pipe returns once the agent has opened it too.
+    node.ssh(f"mkfifo /root/pipe; {apply}; exec 3>/root/pipe; systemctl kill held; sleep 5")
+    assert node.unit("held", "ExecMainStatus") == "143"  # 15 if the signal itself had ended it
+    node.ssh("systemctl reset-failed held")
+
+
 def test_kubelet_gets_over_a_key_that_a_power_cut_has_emptied(node):
     key = "/var/lib/kubelet/pki/kubelet-client-current.pem"
     node.ssh(f"systemctl stop kubelet; truncate --size 0 {key}; systemctl start kubelet")

@@ -64,8 +64,11 @@ def test_a_unit_starts_with_its_new_files_after_one_reload_at_most(
     assert len(machine.ran("systemctl", "daemon-reload")) == reloads
 
 
-def test_systemds_own_settings_always_call_for_a_reload(machine, app):
-    changes = machine.converge(File("/etc/systemd/system.conf.d/proxy.conf", ""), SERVICE)
+@pytest.mark.parametrize(
+    "directory", ["system.conf.d", "system/service.d", "system/a@.service.d", "system/a-.service.d"]
+)
+def test_settings_for_many_units_always_call_for_a_reload(machine, app, directory):
+    changes = machine.converge(File(f"/etc/systemd/{directory}/x.conf", ""), SERVICE)
     assert "reload systemd's units" in changes
 
 

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 from aks_node_agent.config.failure import Failure
@@ -266,6 +268,18 @@ def test_azure_linux_takes_the_newest_build_for_its_kernel(azure_linux_gpu_node)
     assert "nvidia-container-toolkit" in node.packages
     assert node.run(INSTALL, DRIVER) == []
     assert len(node.ran("/usr/bin/nvidia-ctk", "system", "create-dev-char-symlinks")) == 1
+
+
+def test_azure_linux_runs_the_scripts_of_a_package_that_a_kill_cut_short(azure_linux_gpu_node):
+    node = azure_linux_gpu_node
+    node.plug()
+    install = node.on_install["cuda-open"]
+    node.on_install["cuda-open"] = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        node.run(INSTALL, DRIVER)
+    node.on_install["cuda-open"] = install
+    node.run(INSTALL, DRIVER)
+    assert [argv[2] for argv in node.ran("dnf", "reinstall")] == ["cuda-open"]
 
 
 def test_azure_linux_licenses_a_vgpu(azure_linux_gpu_node):

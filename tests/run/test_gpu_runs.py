@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from aks_node_agent.host.gpu_holders import CHECKPOINT
 from aks_node_agent.run.reboot import reboot
+from tests.rig.payloads import DEMO
 from tests.support.nvidia import plug_gpus
 
 MIXED = {
@@ -79,6 +81,35 @@ def test_a_reboot_that_does_not_help_is_not_repeated(a100):
     status = a100.start()
     assert (status.state, status.exit_code) == ("degraded", 194)
     assert a100.condition["status"] == "True"
+
+
+def test_gpu_services_that_fail_after_the_reboot_are_tried_again(a100, nvml):
+    a100.deliver(DEMO)
+    a100.start()
+    nvml.reboot()
+    a100.reboot()
+    plugin = a100.machine.units["nvidia-device-plugin.service"]
+    plugin.fails_with = "no socket"
+    for look in (a100.start, a100.retry, a100.start):
+        status = look()
+        assert (status.state, status.exit_code, status.will_retry) == ("degraded", 86, True)
+    plugin.fails_with = ""
+    assert (a100.retry().state, plugin.active) == ("ready", "active")
+    assert (a100.verdict["ExitCode"], a100.condition["status"]) == ("0", "False")
+    assert a100.machine.units["kubelet.service"].starts == 1
+
+
+def test_a_retry_does_not_withdraw_what_the_node_has_come_to_advertise(a100, nvml):
+    a100.start()
+    nvml.init("h100-80gb", 1)
+    a100.reboot()
+    nvml.fault("create-ci", "unknown")
+    assert (a100.start().state, nvml.layouts()) == ("degraded", [[]])
+    a100.machine.put(CHECKPOINT, '{"Data": {"RegisteredDevices": {"nvidia.com/gpu": ["GPU-0"]}}}')
+    nvml.heal()
+    assert (a100.start().state, nvml.layouts()) == ("degraded", [[]])
+    assert a100.run("apply", "--force").code == 0
+    assert nvml.layouts() == [HELD]
 
 
 def test_other_cards_after_a_deallocation_get_one_reboot_of_their_own(a100, nvml):

@@ -33,6 +33,8 @@ COMMANDS = (
     "rebuild-partitions",
 )
 INTERRUPTED = 130
+TERMINATED = 143
+_PROVISIONING = ("apply", "provision", "enter")
 # `enter` loads them itself, to give a verdict even on bad ones.
 _WITHOUT_SETTINGS = ("validate", "convert", "schema", "render", "enter")
 _HELP = ["-h", "--help"]
@@ -118,6 +120,10 @@ def main() -> None:
     sys.modules["rich"] = None  # type: ignore[assignment]
     # Imports make many objects and no garbage, and by default every 700 start a collection.
     gc.set_threshold(50_000)
+    if sys.argv[1:] and sys.argv[1] in _PROVISIONING:
+        from aks_node_agent.daemon.termination import exit_on_sigterm
+
+        exit_on_sigterm(TERMINATED)
     code = invoke(sys.argv[1:])
     gc.freeze()  # or the exit searches every module for garbage
     sys.exit(code)

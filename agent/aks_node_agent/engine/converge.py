@@ -89,6 +89,11 @@ class Engine:
         self._ledger.settle()
         self._save()
 
+    def suspend(self) -> None:
+        """In place of `settle`, where a phase was cut short: what is owed stays owed."""
+        self.host.files.flush()
+        self._save()
+
     def preview(self, outline: Outline) -> Iterator[tuple[Step, Change | Failure]]:
         """The changes that `converge` would make. An engine that has previewed is spent."""
         for step in (*(step for _, step in self._leftovers(outline)), *outline.steps):

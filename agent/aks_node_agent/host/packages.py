@@ -71,6 +71,8 @@ class Apt(Packages):
         "--allow-downgrades",
         "--allow-change-held-packages",
         "--option=DPkg::Lock::Timeout=30",
+        # With a terminal of its own, dpkg would leave our process group and outlive a kill.
+        "--option=Dpkg::Use-Pty=0",
         "--option=Dpkg::Options::=--force-confold",
     )
 
@@ -142,6 +144,9 @@ class Dnf(Packages):
 
     def install(self, *names: str) -> None:
         self._run("dnf", "install", *names, "--assumeyes")
+
+    def reinstall(self, *names: str) -> None:
+        self._run("dnf", "reinstall", *names, "--assumeyes")
 
     def download(self, name: str, version: str, directory: str) -> None:
         only = ("--downloadonly", f"--downloaddir={directory}")

@@ -11,7 +11,7 @@ from aks_node_agent.host.machine import Host
 AGENT_UNIT = "aks-node-agent.service"
 KUBELET_UNIT = "kubelet.service"
 
-_PROPERTIES = "LoadState,ActiveState,SubState,Result,NRestarts,ExecMainStatus,Job"
+_PROPERTIES = "LoadState,ActiveState,ExecMainStatus,Job"
 _JOB_SECONDS = 120
 
 
@@ -19,9 +19,6 @@ _JOB_SECONDS = 120
 class UnitState:
     load: str
     active: str
-    sub: str
-    result: str
-    restarts: int
     exit_status: int
     has_job: bool
 
@@ -51,9 +48,6 @@ class Systemd:
         return UnitState(
             shown["LoadState"],
             shown["ActiveState"],
-            shown["SubState"],
-            shown.get("Result", ""),
-            int(shown.get("NRestarts", 0)),
             int(shown.get("ExecMainStatus", 0)),
             bool(shown.get("Job")),
         )

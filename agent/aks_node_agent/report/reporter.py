@@ -31,6 +31,7 @@ class Reporter:
         self.redact = Redactor()
         self.unpublished = False
         self._host = host
+        self._created = host.clock.now()
         self._watcher = watcher
         self._journal = journal_logger(host, stderr_otherwise=watcher is None)
         self._recent: deque[str] = deque(maxlen=60)
@@ -45,6 +46,11 @@ class Reporter:
             progress=lambda text: self.emit(events.Progress(text)),
             warn=lambda text: self.emit(events.Warned(text)),
         )
+
+    @property
+    def seconds(self) -> float:
+        """Since the run lock was taken."""
+        return self._host.clock.now() - self._created
 
     @property
     def changes(self) -> list[str]:

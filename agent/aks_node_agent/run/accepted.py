@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from aks_node_agent.config.model import NodeConfig
 from aks_node_agent.engine import store
+from aks_node_agent.host import imds
 from aks_node_agent.host.imds import InstanceMetadata, Nic
 from aks_node_agent.host.machine import Host
 from aks_node_agent.payload.document import Document
@@ -37,6 +38,10 @@ class Assignment:
 
         # Not judged again: a later release's stricter rule must not disown a working node.
         return self.amend(read_unvalidated(self.document).config)
+
+    def awaits_imds(self, host: Host) -> bool:
+        """It was kept through an outage, and has yet to be judged and given its facts."""
+        return not self.instance and bool(imds.address(host))
 
     def amend(self, config: NodeConfig) -> NodeConfig:
         if not self.mig_layout:

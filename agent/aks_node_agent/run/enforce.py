@@ -26,9 +26,9 @@ from aks_node_agent.steps.claims import undo
 _DEFAULT_TIMEOUT = 900
 
 
-def host_for(host: Host, config: NodeConfig) -> Host:
-    """The machine with the payload's proxy and deadline."""
-    host = host.within(_timeout(config) - time_for_verdict(config))
+def host_for(host: Host, config: NodeConfig, spent: float = 0) -> Host:
+    """The machine with the payload's proxy and deadline, less the seconds already `spent`."""
+    host = host.within(_timeout(config) - time_for_verdict(config) - spent)
     return replace(host, environment={**host.environment, **proxy_variables(config)})
 
 
@@ -45,12 +45,15 @@ def _timeout(config: NodeConfig) -> int:
 class Enforcement:
     """With `promised`, the platform has heard "success", so a GPU fault only degrades the node."""
 
-    def __init__(self, reporter: Reporter, assignment: Assignment, *, promised: bool) -> None:
+    def __init__(
+        self, reporter: Reporter, assignment: Assignment, *, promised: bool, spent: float
+    ) -> None:
         self._reporter = reporter
         self._assignment = assignment
         self._promised = promised
         self._standby = Standby()
-        self._host = replace(host_for(reporter.host, assignment.config), nvml_standby=self._standby)
+        host = host_for(reporter.host, assignment.config, spent)
+        self._host = replace(host, nvml_standby=self._standby)
         self._engine = Engine(self._host, reporter.emit, undo)
 
     def run(self) -> StateReached:
@@ -70,9 +73,10 @@ class Enforcement:
                 if not (self._promised and phase in GPU_PHASES):
                     raise failure from None
                 gpu_fault = gpu_fault or failure
-        self._engine.settle()
         if gpu_fault:
-            return replace(StateReached.because("degraded", gpu_fault), transient=False)
+            self._engine.suspend()
+            return StateReached.because("degraded", gpu_fault)
+        self._engine.settle()
         if self._engine.degradations:
             lag = self._engine.degradations[0]
             return StateReached("degraded", 0, lag.cause, lag.hint, transient=True)

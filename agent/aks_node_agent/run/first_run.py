@@ -22,7 +22,7 @@ from aks_node_agent.run.identity import (
     leave_captured_image_behind,
     provisioned_by_others,
 )
-from aks_node_agent.run.provisioning import exclusively, provision, refuse
+from aks_node_agent.run.provisioning import exclusively, keep_for_retry, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
 _POLL_SECONDS = 0.1
@@ -96,6 +96,9 @@ def _run(reporter: Reporter, call: Call) -> StateReached | None:
             return None
         if accepted.load(host, "accepted"):
             raise
+        if failure.code == ExitCode.IMDS and call.read:
+            with contextlib.suppress(Failure):
+                keep_for_retry(host, Request(call.payload(host)), failure)
         return refuse(reporter, call.source, failure)
     if upstream:
         _step_aside(reporter, call)
@@ -113,7 +116,7 @@ def _run(reporter: Reporter, call: Call) -> StateReached | None:
 def _forget_bake(host: Host) -> None:
     """Its payload is nothing to fall back on: a failure of the second stage is the verdict."""
     for slot in ("candidate", "accepted"):
-        if (earlier := accepted.load(host, slot)) and earlier.config.pre_provision_only:
+        if (earlier := accepted.load(host, slot)) and _only_prepares(earlier.document):
             accepted.discard(host, slot)
 
 

@@ -46,7 +46,9 @@ def provision(reporter: Reporter, request: Request) -> StateReached:
     host = replace(reporter.host.quiet, warn=warnings.append)
     leave_captured_image_behind(host)
     live = is_live(host)
-    fresh = not (live or accepted.load(host, "accepted") or accepted.load(host, "candidate"))
+    candidate = accepted.load(host, "candidate")
+    retried = candidate and candidate.awaits_imds(host) and candidate.document == request.document
+    fresh = not (live or (candidate and not retried) or accepted.load(host, "accepted"))
     try:
         with explained():
             assignment = resolve(host, request, reporter.redact)
@@ -60,8 +62,19 @@ def provision(reporter: Reporter, request: Request) -> StateReached:
         if not (fresh and request.document):
             failure.cause = reporter.redact(failure.cause)
             raise
+        keep_for_retry(host, request, failure)
         return refuse(reporter, request.document.source, failure, warnings)
-    return enforce(reporter, assignment, warnings)
+    return enforce(reporter, assignment, warnings, spent=reporter.seconds)
+
+
+def keep_for_retry(host: Host, request: Request, failure: Failure) -> None:
+    """A payload that was handed over lies nowhere that the daemon would look for it again."""
+    with contextlib.suppress(OSError):  # the verdict comes first
+        if request.document and not request.discovered and failure.code == ExitCode.IMDS:
+            claim_machine(host)
+            accepted.propose(host, Assignment(request.document, request.mig_layout))
+        else:
+            accepted.discard(host, "candidate")
 
 
 def refuse(
@@ -75,13 +88,13 @@ def refuse(
 
 
 def enforce(
-    reporter: Reporter, assignment: Assignment, warnings: list[str] | None = None
+    reporter: Reporter, assignment: Assignment, warnings: list[str], *, spent: float = 0
 ) -> StateReached:
     """Returns how the assignment fared, which after a roll-back is not the node's state."""
     host = reporter.host
     reporter.redact.learn(secrets_of(assignment.config))
     previous = accepted.load(host, "accepted")
-    _announce(reporter, assignment.document.source, [*assignment.warnings, *(warnings or ())])
+    _announce(reporter, assignment.document.source, [*assignment.warnings, *warnings])
     marker = verdict.BASE_COMPLETE if assignment.config.pre_provision_only else verdict.COMPLETE
     resumed = accepted.is_unfinished(host)
     try:
@@ -91,7 +104,7 @@ def enforce(
             rebooted = bool(claim_machine(host).reboots) and host.files.exists(marker)
             _begin(host, assignment, previous)
             promised = assignment == previous if previous else rebooted
-            outcome = Enforcement(reporter, assignment, promised=promised).run()
+            outcome = Enforcement(reporter, assignment, promised=promised, spent=spent).run()
             if outcome.state != "reboot-pending":
                 accepted.promote(host)
     except KeyboardInterrupt:

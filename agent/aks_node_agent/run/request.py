@@ -1,5 +1,6 @@
 """Turns what a caller asks for into a validated assignment. Nothing here changes the machine."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from aks_node_agent.config.failure import ExitCode, Failure
@@ -39,7 +40,8 @@ def discover(host: Host) -> Document | None:
 def resolve(host: Host, request: Request, redactor: Redactor) -> Assignment:
     saved = accepted.load(host, "accepted") or accepted.load(host, "candidate")
     if saved:
-        redactor.learn(secrets_of(saved.config))
+        with contextlib.suppress(Failure):  # one that was kept through an outage may be bad
+            redactor.learn(secrets_of(saved.config))
     if request.document:
         assignment = Assignment(request.document, request.mig_layout, None, request.discovered)
     elif saved:

@@ -13,11 +13,13 @@ from aks_node_agent.run import accepted, switch
 from aks_node_agent.run.accepted import Assignment
 from aks_node_agent.run.audit import audit
 from aks_node_agent.run.drift import mend_ledger
+from aks_node_agent.run.enforce import host_for
 from aks_node_agent.run.identity import (
     claim_machine,
     leave_captured_image_behind,
     provisioned_by_others,
 )
+from aks_node_agent.run.preview import protect_workloads
 from aks_node_agent.run.provisioning import enforce, provision, refuse
 from aks_node_agent.run.request import Request, discover
 
@@ -32,12 +34,14 @@ def resume(reporter: Reporter) -> None:
     noting = replace(host, warn=warnings.append)
     leave_captured_image_behind(noting)
     current, candidate = accepted.load(noting, "accepted"), accepted.load(noting, "candidate")
-    owes_restarts = bool(Ledger.load(noting).changes)
+    book = Ledger.load(noting)
     for text in warnings:
         host.warn(text)
-    if candidate and (current or not _superseded(host, candidate)):
+    if candidate and not current and candidate.awaits_imds(host):
+        provision(reporter, Request(candidate.document, candidate.mig_layout))
+    elif candidate and (current or not _superseded(host, candidate)):
         enforce(reporter, candidate, warnings)
-    elif current and (status.state == "failed" or owes_restarts or accepted.is_unfinished(host)):
+    elif current and _calls_for_a_run(reporter, current, book):
         enforce(reporter, current, warnings)
     elif current:
         claim_machine(host)
@@ -52,6 +56,19 @@ def resume(reporter: Reporter) -> None:
         _provision_unless_upstream(reporter, document)
     else:
         _enter(reporter, "waiting-for-payload", "`aks-node-agent apply FILE` hands one over.")
+
+
+def _calls_for_a_run(reporter: Reporter, current: Assignment, book: Ledger) -> bool:
+    if reporter.status.state == "failed" or accepted.is_unfinished(reporter.host):
+        return True
+    if not book.changes:
+        return False
+    # A GPU fault has left work undone on a node that has since taken pods.
+    try:
+        protect_workloads(host_for(reporter.host, current.config), current, force=False)
+    except Failure:
+        return False
+    return True
 
 
 def _provision_unless_upstream(reporter: Reporter, document: Document) -> None:

@@ -1,5 +1,6 @@
 """systemd units, running or stopped. Unit names are given in full: `kubelet.service`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,16 +13,18 @@ from aks_node_agent.steps.action import Action
 from aks_node_agent.steps.unit_file import UNIT_DIRECTORY
 
 _UNIT_FILES = f"file:{UNIT_DIRECTORY}/"
+# Not those of templates or of whole kinds of units. No phase names a unit by an alias.
+_FILE_OF_ONE_UNIT = re.compile(rf"{_UNIT_FILES}([\w-]*\w\.(?!d/)[a-z]+)(\.d/.*)?")
 
 
 class _Reload(Action):
     def heeds(self, host: Host, changed: Sequence[str]) -> bool:
         """A unit that is not in systemd's memory is read from the disk when it is next needed."""
-        if not all(key.startswith(_UNIT_FILES) for key in changed):
+        files = [found for key in changed if (found := _FILE_OF_ONE_UNIT.fullmatch(key))]
+        if len(files) < len(changed):
             return True
         # Not NeedDaemonReload, which misses a first drop-in: github.com/systemd/systemd/pull/33963
-        names = (key.removeprefix(_UNIT_FILES).partition("/")[0] for key in changed)
-        return Systemd(host).has_in_memory(sorted({name.removesuffix(".d") for name in names}))
+        return Systemd(host).has_in_memory(sorted({found[1] for found in files}))
 
 
 RELOAD_UNITS = _Reload(

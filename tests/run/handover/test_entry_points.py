@@ -16,9 +16,10 @@ from tests.run.handover.calls import (
     LAUNCHER,
     START_SCRIPT,
     THEIR_RESULT,
+    configure,
     runs,
 )
-from tests.support.joinable import TOKEN
+from tests.support.joinable import API_SERVER_NAME, TOKEN
 from tests.support.machine import InstantClock
 from tests.support.payloads import COMMAND_FILE, cse_command
 
@@ -162,3 +163,32 @@ def test_a_node_that_agentbaker_provisioned_is_left_alone(agent):
     assert agent.start().state == "observing"
     assert "left alone" in agent.run("reset").err
     assert agent.tree() == before
+
+
+@pytest.mark.parametrize("layout", ["", "MIG9g"])
+@pytest.mark.parametrize("command", [START_SCRIPT, ("apply",)])
+def test_a_payload_that_was_handed_over_outlives_an_imds_outage(
+    agent, imds, export, command, layout
+):
+    url = agent.machine.host.settings.imds_url
+    configure(agent, imds_url="no URL")
+    export(NVIDIA_MIG_PROFILE_LAYOUT=layout)
+    if command == ("apply",):
+        command = "apply", agent.payload_file(BAD_LAYOUT if layout else {})
+    agent.run(*command)
+    if agent.verdict["ExitCode"] == "234":
+        assert agent.retry().will_retry == (not layout)
+    configure(agent, imds_url=url)
+    if agent.status.will_retry:
+        agent.retry()
+    assert agent.verdict["ExitCode"] == ("240" if layout else "0")
+    assert agent.files.exists("/var/lib/aks-node-agent/accepted.json") == (not layout)
+    assert not agent.files.exists("/var/lib/aks-node-agent/candidate.json")
+
+
+def test_the_wait_for_cloud_init_counts_against_cse_timeout(agent, internet):
+    agent.machine.put("/run/cloud-init/status.json", '{"v1": {"init": {"finished": null}}}')
+    internet.refuse(API_SERVER_NAME)
+    agent.deliver({"cse_timeout": 100})
+    assert agent.run(*LAUNCHER).code == 51
+    assert 60 < agent.machine.host.clock.now() <= 100

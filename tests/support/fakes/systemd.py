@@ -92,8 +92,6 @@ def _show(unit, exists):
     properties = {
         "LoadState": "loaded" if exists else "not-found",
         "ActiveState": unit.active,
-        "SubState": {"active": "running", "inactive": "dead"}.get(unit.active, unit.active),
-        "Result": "exit-code" if unit.active == "failed" else "success",
         "NRestarts": unit.restarts,
         "ExecMainStatus": unit.exit_status,
         "Job": "1" if unit.active == "activating" else "",

@@ -18,7 +18,6 @@ class Status(IntEnum):
     INVALID_ARGUMENT = 2
     NOT_SUPPORTED = 3
     NO_PERMISSION = 4
-    NOT_FOUND = 6
     DRIVER_NOT_LOADED = 9
     TIMEOUT = 10
     LIBRARY_NOT_FOUND = 12

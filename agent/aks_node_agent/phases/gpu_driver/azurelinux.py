@@ -76,7 +76,11 @@ class DriverPackage(Driver):
                     ExitCode.GPU_DRIVER_PACKAGE_MISSING,
                     hint="Use a newer node image.",
                 )
+            # rpm counts a package as installed before its scripts have run.
+            begun = list(filter(dnf.version, (self.package, *_TOOLKIT))) if interrupted else []
             dnf.install(f"{self.package}-{max(builds, key=version_numbers)}", *_TOOLKIT)
+            if begun:
+                dnf.reinstall(*begun)
         except Failure as failure:
             failure.code = failure.code or ExitCode.PACKAGE_INSTALL
             raise
