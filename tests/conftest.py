@@ -2,7 +2,10 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
 
 # Each module in tests/support brings its own fixtures.
 pytest_plugins = [

@@ -9,7 +9,11 @@ import click
 import pytest
 
 from aks_node_agent.cli import agent, invoke
+from aks_node_agent.cli.doctor import CHECK_FAILED
+from aks_node_agent.cli.plan import CHANGES_FOUND
+from aks_node_agent.config.failure import ExitCode
 from aks_node_agent.config.settings import Settings
+from aks_node_agent.diagnosis import doctor, image
 
 CHECKOUT = Path(__file__).parent.parent
 README = CHECKOUT / "README.md"
@@ -58,3 +62,19 @@ def test_the_readme_lists_every_page():
 def test_every_setting_is_described():
     table = (CHECKOUT / "docs/commands.md").read_text().split("## Settings")[1]
     assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == [it.name for it in fields(Settings)]
+
+
+def first_column(heading):
+    manual = (CHECKOUT / "docs/operations.md").read_text()
+    section = manual.partition(f"# {heading}\n")[2].partition("\n#")[0]
+    return re.findall(r"(?m)^\| `?(.+?)`? \|", section)[1:]
+
+
+def test_every_exit_code_is_explained_once_and_in_order():
+    listed = [int(code) for cell in first_column("Exit codes") for code in cell.split(",")]
+    assert listed == sorted([*ExitCode, CHECK_FAILED, CHANGES_FOUND])
+
+
+def test_every_check_is_explained():
+    assert first_column("doctor") == list(doctor.CHECKS)
+    assert first_column("An image") == list(image.CHECKS)

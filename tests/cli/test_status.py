@@ -2,7 +2,7 @@ import pytest
 
 from aks_node_agent.cli import invoke
 from aks_node_agent.report.status import Status, write_status
-from tests.support.joinable import TOKEN
+from tests.support.payloads import TOKEN
 
 
 def test_a_failure_shows_its_cause_the_log_lines_and_what_to_run(agent):

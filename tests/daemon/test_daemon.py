@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from aks_node_agent.report.verdict import COMPLETE
-from tests.support.bus import NAME, PATH, eventually
+from tests.support.bus import NAME, PATH
+from tests.support.waiting import eventually
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root may call Apply")
 

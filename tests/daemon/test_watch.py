@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 
-from tests.support.bus import eventually
+from tests.support.waiting import eventually
 
 
 @contextlib.contextmanager

@@ -41,11 +41,6 @@ def _the_pod_is_left_alone(node):
     assert processes() == before
 
 
-def condition(node):
-    conditions = node.kubernetes_node()["status"]["conditions"]
-    return next((each for each in conditions if each["type"] == "AksNodeAgentProblem"), {})
-
-
 def test_anyone_reads_the_status_and_only_root_applies(node):
     assert "ready" in node.ssh(f"{AS_USER} busctl call {BUS} GetStatus")
     assert ".PhaseChanged" in node.ssh(f"{AS_USER} busctl introspect {BUS}")
@@ -79,6 +74,7 @@ def test_apply_does_what_plan_said_and_takes_it_away_again(node, payload):
     assert node.unit("containerd", "LimitNOFILE") == "4096"
 
     original = shlex.quote(node.read(payload()))
+    node.put("/root/signals", "")
     node.ssh("busctl monitor --json=short com.microsoft.AksNodeAgent1 >/root/signals 2>&1 &")
     wait_until(lambda: "Monitoring" in node.read("/root/signals"), "the monitor")
     assert node.ssh(f"busctl call {BUS} Apply 'sa{{sv}}' {original} 0") == "u 1"
@@ -111,10 +107,10 @@ def test_a_change_that_breaks_kubelet_is_rolled_back(node, payload):
 
 
 def test_the_cluster_hears_of_a_problem_and_of_its_end(node, payload):
-    assert condition(node)["status"] == "False"
+    assert node.problem()["status"] == "False"
     unreachable = payload({"outbound_command": "curl https://nowhere.test/", "cse_timeout": 40})
     assert node.ssh.run(f"aks-node-agent apply {unreachable}").returncode == 50
-    assert (condition(node)["status"], "nowhere.test" in condition(node)["message"]) == (
+    assert (node.problem()["status"], "nowhere.test" in node.problem()["message"]) == (
         "True",
         True,
     )
@@ -122,4 +118,4 @@ def test_the_cluster_hears_of_a_problem_and_of_its_end(node, payload):
         "get", "events", "--field-selector=reason=AksNodeAgentProblem"
     )
     node.ssh(f"aks-node-agent apply {payload()}")
-    assert condition(node)["status"] == "False"
+    assert node.problem()["status"] == "False"

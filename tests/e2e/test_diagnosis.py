@@ -114,7 +114,7 @@ def test_a_failure_reaches_the_console_the_status_and_a_bundle(node, run, seen):
 def test_a_user_without_root_watches_the_repair(rig, node, run, payload):
     node.imds.user_data = json.dumps(rig.payload(payload)).encode()
     watch = "--uid=azureuser --property=StandardOutput=file:/root/watched"
-    node.ssh(f"systemd-run --quiet {watch} aks-node-agent status --watch")
+    node.ssh(f"touch /root/watched; systemd-run --quiet {watch} aks-node-agent status --watch")
     wait_until(lambda: "not on the bus" in node.read("/root/watched"), "the watch to begin")
     node.start_agent()
     wait_until(lambda: "State:    ready" in node.read("/root/watched"), "the run to end", 180, 2)

@@ -21,11 +21,6 @@ def ended(node, unit):
     return int(node.unit(unit, "ExecMainExitTimestampMonotonic"))
 
 
-def problem(node):
-    conditions = node.kubernetes_node()["status"]["conditions"]
-    return next((each for each in conditions if each["type"] == "AksNodeAgentProblem"), {})
-
-
 def test_an_a100_reboots_once_before_kubelet_and_resumes(rig):
     node = rig.boot(PAYLOAD, gpu="a100-80gb", count=2, vm_size="Standard_NC48ads_A100_v4")
     node.put("/run/cloud-init/status.json", "{}")  # The agent lets cloud-init end first.
@@ -84,7 +79,7 @@ class TestAnNvswitchBoard:
             assert 0 < ended(node, BOOT_UNIT) < began(node, follower)
         specification = node.ssh("cat /var/run/cdi/*")
         assert all(it["uuid"] in specification for gpu in again["gpus"] for it in gpu["instances"])
-        assert node.ssh.run("journalctl --boot --grep 'ordering cycle'").returncode != 0
+        assert node.ssh.run("journalctl --boot --grep 'ordering cycle'").returncode == 1
 
     def test_a_failure_at_boot_leaves_the_node_joined_and_degraded(self, node):
         node.gpus.simctl("fault create-ci unknown --gpu 3")
@@ -93,8 +88,8 @@ class TestAnNvswitchBoard:
         assert (status["state"], "GPU 3" in status["error"]) == ("degraded", True)
         node.wait_until_ready()
         assert [held == PROFILES for held in node.gpus.layouts()] == [n != 3 for n in range(8)]
-        wait_until(lambda: problem(node).get("status") == "True", "the Node's condition")
-        assert "GPU 3" in problem(node)["message"]
+        wait_until(lambda: node.problem().get("status") == "True", "the Node's condition")
+        assert "GPU 3" in node.problem()["message"]
 
     def test_the_failed_unit_gets_no_second_turn_and_apply_mends_the_node(self, node):
         node.gpus.simctl("heal")

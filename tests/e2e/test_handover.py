@@ -70,7 +70,7 @@ def test_shape_a_after_a_builders_boot_and_with_an_a100s_reboot_under_the_extens
     node.wait("waiting-for-payload", timeout=90)
     node.ssh("systemctl start aks-node-controller")
     left = node.ssh.run(f"find /var/lib/aks-node-agent /var/log/azure {DIRECTORY}/*.complete")
-    assert left.stdout == ""
+    assert (left.returncode, left.stdout) == (1, "")  # none of them is there
 
     gpu = {"gpu_config": {"config_gpu_driver": True, "gpu_instance_profile": "MIG3g"}}
     hook = f"#cloud-boothook\n#!/bin/bash\n{payloads.heredoc(config(rig, 'a', gpu))}{LAUNCH}"
@@ -121,9 +121,11 @@ class TestOneDiskFromVmToVm:
         assert any("version 202604.01.2" in warning for warning in status["warnings"])
 
     def test_shape_e_on_a_sealed_disk(self, rig, node):
-        node.ssh("aks-node-agent reset --force")
         ours = "/etc /opt/azure /var/lib/aks-node-agent /var/lib/kubelet /var/log/azure"
-        assert node.ssh.run(f"grep -rlsF -f - {ours}", stdin=rig.cluster.token).stdout == ""
+        holders = f"grep -rlsF -f - {ours} || true"
+        assert node.ssh(holders, stdin=rig.cluster.token) != ""
+        node.ssh("aks-node-agent reset --force")
+        assert node.ssh(holders, stdin=rig.cluster.token) == ""
         script = payloads.heredoc(payloads.cse_command(variables(rig, "e")), COMMAND_FILE) + LAUNCH
         unpack = f"echo {b64(payloads.gzipped(script))} | base64 -d | gzip -d"
         command = f"{unpack} >{DIRECTORY}/boothook.sh && bash {DIRECTORY}/boothook.sh && {WAIT}"

@@ -64,4 +64,5 @@ def test_a_full_disk_is_named_and_the_node_recovers_when_it_is_freed(node):
 
 @pytest.mark.parametrize("seed", [1, 2], ids=soak.blow_of)
 def test_an_interrupted_node_ends_as_an_undisturbed_one(rig, reference, seed):
-    assert soak.disturbed(rig, reference, seed) == []
+    differences = soak.disturbed(rig, reference, seed)
+    assert not differences, "\n".join(differences)

@@ -17,18 +17,6 @@ def phase_states(status):
     return {phase["name"]: phase["state"] for phase in status["phases"]}
 
 
-def file_stamps(node):
-    """Every configuration file and program, with what changes if it is written or replaced."""
-    find = "shopt -s nullglob; find /etc /opt /usr/bin /usr/local /var/lib/kubelet/*kubeconfig"
-    return set(node.ssh(f"{find} ! -type d ! -path {COMPLETE} -printf '%p %i %C@\\n'").splitlines())
-
-
-def service_runs(node):
-    """Every service but the agent, with the id that systemd gives each of its starts."""
-    shown = node.ssh("systemctl show --property=Id,InvocationID --state=active '*.service'")
-    return {unit for unit in shown.split("\n\n") if "aks-node-agent.service" not in unit}
-
-
 class TestGpuNode:
     @pytest.fixture(scope="class")
     @classmethod
@@ -106,9 +94,9 @@ class TestGpuNode:
     @pytest.mark.parametrize("again", ["aks-node-agent apply", "systemctl restart aks-node-agent"])
     def test_a_second_run_writes_and_restarts_nothing(self, node, again):
         node.wait_until_ready()  # By then containerd has written the pod network's configuration.
-        before = file_stamps(node), service_runs(node), node.gpus.simctl("calls")
+        before = node.file_stamps(), node.service_runs(), node.gpus.simctl("calls")
         node.ssh(f"{again} && aks-node-agent wait --timeout 300")
-        assert (file_stamps(node), service_runs(node), node.gpus.simctl("calls")) == before
+        assert (node.file_stamps(), node.service_runs(), node.gpus.simctl("calls")) == before
         assert node.status()["state"] == "ready"
 
 
@@ -146,7 +134,7 @@ def test_a_failed_compute_instance_fails_the_run(rig):
 
 def test_a_bad_payload_is_reported_and_changes_nothing(rig):
     node = rig.boot({"gpu_config": {"mig_profile_layout": ["MIG3g", "MIG9g"]}}, gpu="h100-80gb")
-    before = file_stamps(node), service_runs(node)
+    before = node.file_stamps(), node.service_runs()
     node.start_agent()
 
     assert node.wait()["exit_code"] == 240
@@ -154,4 +142,4 @@ def test_a_bad_payload_is_reported_and_changes_nothing(rig):
     assert verdict["ExitCode"] == "240"
     assert "gpu_config.mig_profile_layout" in verdict["Error"]
     assert node.exists(COMPLETE)
-    assert (file_stamps(node), service_runs(node)) == before
+    assert (node.file_stamps(), node.service_runs()) == before

@@ -1,6 +1,5 @@
 """Nodes that do not come ready-made: nothing cached, or made from a prepared image."""
 
-import base64
 import hashlib
 import json
 import uuid
@@ -11,6 +10,7 @@ from tests.rig import network
 from tests.rig.archives import tar
 from tests.rig.cluster import kubernetes_programs
 from tests.rig.support import run
+from tests.support.payloads import b64
 
 BEHIND_PROXY = f"https://{network.BEHIND_PROXY_NAME}"
 PROVIDER = "/var/lib/kubelet/credential-provider"
@@ -21,10 +21,6 @@ AZURE_NETWORK = {
     "name": "azure",
     "plugins": [{"type": "bridge", "ipam": {"type": "host-local", "subnet": "10.9.0.0/24"}}],
 }
-
-
-def encoded(text):
-    return base64.b64encode(text.encode()).decode()
 
 
 def apt_repository(directory, name, versions):
@@ -65,7 +61,7 @@ class TestBehindAProxyWithNothingCached:
                     "http_proxy": cls.PROXY,
                     "https_proxy": cls.PROXY,
                     "no_proxy_entries": ["10.0.2.0/24", ".svc"],
-                    "proxy_trusted_ca": encoded(rig.cluster.ca_pem),
+                    "proxy_trusted_ca": b64(rig.cluster.ca_pem),
                 },
                 "outbound_command": f"curl -v --insecure {BEHIND_PROXY}/v2/",
                 "kube_binary_config": {
@@ -75,7 +71,7 @@ class TestBehindAProxyWithNothingCached:
                     "network_plugin": "NETWORK_PLUGIN_AZURE",
                     "vnet_cni_plugins_url": f"{BEHIND_PROXY}/azure-cni.tar",
                 },
-                "auth_config": {"service_principal_secret": encoded(ODD_SECRET)},
+                "auth_config": {"service_principal_secret": b64(ODD_SECRET)},
                 "kubelet_config": {"kubelet_flags": flags | dict([ODD_FLAG.split("=")])},
             }
         )

@@ -6,7 +6,6 @@ import shlex
 
 import pytest
 
-from tests.e2e.test_join import file_stamps, service_runs
 from tests.rig import network
 from tests.rig.support import wait_until
 from tests.support.payloads import b64
@@ -259,9 +258,9 @@ class TestNearlyEveryOption:
         node.kubectl("delete", "pod", "test")  # It ignores SIGTERM, and would hold up the reboot.
 
     def test_another_run_writes_and_restarts_nothing(self, node):
-        before = file_stamps(node), service_runs(node)
+        before = node.file_stamps(), node.service_runs()
         node.ssh("aks-node-agent apply")
-        assert (file_stamps(node), service_runs(node)) == before
+        assert (node.file_stamps(), node.service_runs()) == before
 
 
 class TestAnImageBeingPrepared:

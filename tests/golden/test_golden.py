@@ -65,6 +65,7 @@ def test_systemd_accepts_every_unit(tree):
     said = subprocess.run(verify, capture_output=True, text=True).stderr.splitlines()
     # The tree holds no programs, and few units beside our own.
     expected = ("is not executable", "not found")
+    assert [name for name in ours if f"Unit {name} not found." in "".join(said)] == []
     assert [line for line in said if not any(words in line for words in expected)] == []
 
 

@@ -1,20 +1,12 @@
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from tests.support.partitions import eventually
+from tests.support.waiting import eventually, is_gone
 
 CHANGE = "MIG3g,MIG2g,MIG2g"
 CHANGED = (True, True, [(0, "2g.20gb", [2]), (2, "2g.20gb", [2]), (4, "3g.40gb", [3])])
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    except OSError:
-        return True
 
 
 def test_every_call_gets_four_tries_of_its_own(board):

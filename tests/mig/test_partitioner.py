@@ -5,7 +5,7 @@ import pytest
 from aks_node_agent.config.failure import Failure, RebootRequired
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.layout import Layout, parse_layout
-from tests.support.partitions import eventually
+from tests.support.waiting import eventually
 
 MIXED = ["3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"]
 

@@ -186,12 +186,6 @@ class Simulator:
             process = next(process for process in card.processes if not process.pid)
             process.pid, process.gi_id = pid, -1 if start is None else ids[start]
 
-    def idle(self):
-        """End every process."""
-        with self._state() as state:
-            for card in state.gpus:
-                card.processes = (Process * 8)()
-
     def fault(self, call, what, *, gpu=-1, times=-1, skip=0, after_effect=False):
         """Make a call fail with an error, hang, crash, or pretend that it worked."""
         action = MISBEHAVIOURS.get(what, FAIL_AFTER_EFFECT if after_effect else FAIL)
@@ -343,7 +337,7 @@ def _parser():
     calls("--reads", action="store_true", help="list the other calls too")
     calls("--clear", action="store_true", help="and forget them")
     command("fabric")("state", choices=FABRIC)
-    for name in ("empty", "idle", "heal", "reboot", "show"):
+    for name in ("empty", "heal", "reboot", "show"):
         command(name)
     return parser
 

@@ -124,4 +124,4 @@ def test_a_damaged_payload_gives_a_result_or_a_clean_error(content, edits):
     with contextlib.suppress(BadPayload):
         config = parsed(content).config
         assert "0123456789abcdef" not in "".join(map(str, losses(config)))
-        assert json.dumps(as_json(config, show_secrets=False), allow_nan=False)
+        json.dumps(as_json(config, show_secrets=False), allow_nan=False)  # raises for a NaN

@@ -156,6 +156,7 @@ def test_a_rebuild_waits_for_the_fabric(gpu_node):
     gpu_node.install_unit("nvidia-fabricmanager.service", active="active")
     gpu_node.after(1, lambda: gpu_node.nvml.fabric("ready"))
     rebuild(gpu_node)
+    assert gpu_node.host.clock.now() >= 1
     assert gpu_node.nvml.layouts() == [MIXED_ON_H100] * 2
 
 

@@ -32,7 +32,10 @@ _SURVEY = f"""
     ctr -n k8s.io containers list --quiet
     ctr -n k8s.io images list --quiet
 """
-_KEYS_AND_TIMES = re.compile(r"/aks-node-agent/(runs/|timeline)|^\w+  .*/kubeletserver\.")
+# Past runs; and the digests of the serving key, the cards' UUIDs and the Node's pod range.
+_KEYS_AND_TIMES = re.compile(
+    r"/aks-node-agent/(runs/|timeline)|^\w+  .*/(kubeletserver|mig-mode|10-containerd-net)\."
+)
 _CHANGE = re.compile(r"^\S+ info ([a-z-]+: (?!done in|skipped in).*)$", re.MULTILINE)
 _ENDINGS = (" info ready", " warning degraded", " error failed")
 
@@ -91,6 +94,7 @@ def blow_of(seed):
 
 def _fresh_node(rig):
     node = rig.boot(DEMO, gpu="h100-80gb", count=2)
+    node.imds.vm_id = node.machine.vm_id  # The same for each run, since the saved state holds it.
     node.ssh(f"touch {_STAMP}; sync")
     return node
 

@@ -10,7 +10,7 @@ from aks_node_agent.report.verdict import COMPLETE, RESULT
 from tests.reliability.campaign import STAGED, STATE, differences
 from tests.rig.archives import tar
 from tests.rig.payloads import merged
-from tests.support.joinable import TOKEN
+from tests.support.payloads import TOKEN
 
 FIRST = {
     "gpu_config": {

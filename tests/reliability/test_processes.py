@@ -2,22 +2,15 @@
 
 import subprocess
 import sys
-from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.commands import Command, run_process
-from tests.support.partitions import eventually
+from tests.support.waiting import eventually, is_gone
 
 LEAVES_A_GRANDCHILD = 'sleep 600 >/dev/null 2>&1 & echo $! >"$0.new"; mv "$0.new" "$0"'
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    except OSError:
-        return True
 
 
 def pid_in(file):
@@ -40,7 +33,22 @@ def test_what_a_finished_command_left_running_is_spared(tmp_path):
     eventually((tmp_path / "alive").exists)
 
 
-def test_a_command_that_overruns_is_killed():
+def test_a_command_that_overruns_is_killed_with_its_children(tmp_path):
+    # The limit runs out once the grandchild is there, however slow the machine is.
+    def overrun(_process, *_arguments, timeout):
+        pid_in(tmp_path / "pid")
+        raise subprocess.TimeoutExpired("sh", timeout)
+
+    argv = ("sh", "-c", f"{LEAVES_A_GRANDCHILD}; wait", str(tmp_path / "pid"))
+    with (
+        patch.object(subprocess.Popen, "communicate", overrun),
+        pytest.raises(Failure, match="did not finish within 7 s"),
+    ):
+        run_process(Command(argv, 7))
+    eventually(lambda: is_gone(pid_in(tmp_path / "pid")))
+
+
+def test_the_time_limit_is_real():
     with pytest.raises(Failure, match="`sleep 600` did not finish"):
         run_process(Command(("sleep", "600"), 0.1))
 

@@ -7,8 +7,8 @@ import pytest
 from aks_node_agent.report.status import status_path
 from aks_node_agent.report.verdict import RESULT
 from tests.reliability.campaign import STATE, before_each_write, differences
-from tests.support.agent import CONFIG_FILE
 from tests.support.nvidia import plug_gpus
+from tests.support.payloads import CONFIG_FILE
 
 ULIMITS = {"custom_linux_os_config": {"ulimit_config": {"no_file": "4096"}}}
 ULIMIT_FILE = "/etc/systemd/system/containerd.service.d/set_ulimits.conf"

@@ -115,8 +115,8 @@ class Cluster:
         response = self.request("POST", collection, body)
         assert response.ok, response.text
 
-    def kubectl(self, *arguments, stdin=""):
-        return run(*kubectl_command(self._directory), *arguments, stdin=stdin)
+    def kubectl(self, *arguments):
+        return run(*kubectl_command(self._directory), *arguments)
 
     def _spawn(self, program, **options):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]

@@ -49,9 +49,8 @@ def _address(slot):
 class Gpus:
     """The cards of one VM. `models` has one name from the simulator for each card."""
 
-    def __init__(self, machine, models, nvswitches=0, **simulator_options):
+    def __init__(self, machine, models, nvswitches=0):
         self._machine, self._models, self._nvswitches = machine, list(models), nvswitches
-        self._options = {"fabric": nvswitches > 0} | simulator_options
 
     def files(self):
         """The simulator's first state, and the udev rules that make the devices NVIDIA's."""
@@ -59,7 +58,7 @@ class Gpus:
             simulator = Simulator(Path(directory, "state"))
             simulator.init(count=0)
             for slot, model in zip(GPU_SLOTS, self._models, strict=False):
-                simulator.add(model, pci=_address(slot), **self._options)
+                simulator.add(model, pci=_address(slot), fabric=self._nvswitches > 0)
             state = {
                 f"/var/lib/nvml-sim/{file.name}": file.read_bytes()
                 for file in Path(directory).iterdir()

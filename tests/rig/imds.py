@@ -23,18 +23,10 @@ class Imds:
     tags: dict = field(default_factory=dict)
     vm_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     secondary_macs: list = field(default_factory=list)
-    faults: list = field(default_factory=list)
-    """Answers to the next requests: an HTTP status, or a function that is given the request."""
-    requests: list = field(default_factory=list)
     _served_at: deque = field(default_factory=lambda: deque(maxlen=REQUESTS_PER_SECOND))
 
     def respond(self, request):
-        self.requests.append(request.path)
-        fault = self.faults.pop(0) if self.faults else None
-        if callable(fault):
-            fault(request)
-        else:
-            request.reply(*(_error(fault, "Injected fault") if fault else self._answer(request)))
+        request.reply(*self._answer(request))
 
     def _answer(self, request):
         url = urlsplit(request.path)

@@ -18,7 +18,6 @@ BEHIND_PROXY_NAME = "behind-proxy.rig.test"
 
 IMDS_URL = f"http://{IMDS_ADDRESS}"
 PROXY_PORT = 3128
-PROXY_URL = f"http://{PROXY_ADDRESS}:{PROXY_PORT}"
 
 HOSTS_FILE = f"""\
 127.0.0.1 localhost

@@ -35,6 +35,17 @@ class Node:
     def unit(self, name, field="ActiveState"):
         return self.ssh(f"systemctl show --value --property={field} {name}")
 
+    def file_stamps(self):
+        """Every configuration file and program, with what changes if it is written or replaced."""
+        find = "shopt -s nullglob; find /etc /opt /usr/bin /usr/local /var/lib/kubelet/*kubeconfig"
+        listed = self.ssh(f"{find} ! -type d ! -name provision.complete -printf '%p %i %C@\\n'")
+        return set(listed.splitlines())
+
+    def service_runs(self):
+        """Every service but the agent, with the id that systemd gives each of its starts."""
+        shown = self.ssh("systemctl show --property=Id,InvocationID --state=active '*.service'")
+        return {unit for unit in shown.split("\n\n") if "aks-node-agent.service" not in unit}
+
     def install_agent(self):
         self.ssh(f"dpkg --force-confold --install {package.GUEST_PATH}")
 
@@ -69,6 +80,11 @@ class Node:
     def kubernetes_node(self):
         """The cluster's Node object, or None."""
         return self.cluster.get(f"/api/v1/nodes/{self.name}")
+
+    def problem(self):
+        """The agent's condition on the Node, or nothing."""
+        conditions = self.kubernetes_node()["status"]["conditions"]
+        return next((each for each in conditions if each["type"] == "AksNodeAgentProblem"), {})
 
     def wait_until_ready(self):
         """The Node object, once the cluster sees it Ready in this boot."""

@@ -64,10 +64,8 @@ class Rig:
         count=1,
         late=0,
         nvswitches=0,
-        simulator=(),
         vm_size=ANY_SIZE,
         tags=(),
-        settings=(),
         files=(),
         install=True,
     ):
@@ -78,12 +76,12 @@ class Rig:
         self._power_off()
         machine = Machine(RUN_DIRECTORY, self._image, self._routes, self._kvm)
         models = gpu.split(",") * count if gpu else []
-        cards = gpus.Gpus(machine, models, nvswitches, **dict(simulator))
+        cards = gpus.Gpus(machine, models, nvswitches)
         self.node = node = Node(machine, self.cluster, Imds(vm_size, tags=dict(tags)), cards)
         self.downloads.clear()
         self.proxy.requests.clear()
         files = {
-            "/etc/aks-node-agent/agent.toml": _settings_file(dict(settings)),
+            "/etc/aks-node-agent/agent.toml": f'imds_url = "{network.IMDS_URL}"\n',
             package.GUEST_PATH: self._agent / "agent.deb",
             **azure.AGENTBAKER,
             **cards.files(),
@@ -142,8 +140,3 @@ class Rig:
     def _power_off(self):
         if self.node:
             self.node.machine.power_off()
-
-
-def _settings_file(changes):
-    settings = payloads.merged({"imds_url": network.IMDS_URL}, changes)
-    return "".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items())

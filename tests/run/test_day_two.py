@@ -1,7 +1,7 @@
 import pytest
 
 from aks_node_agent.config.secret import encode_base64
-from tests.support.joinable import TOKEN
+from tests.support.payloads import TOKEN
 
 ULIMITS = {"custom_linux_os_config": {"ulimit_config": {"no_file": "4096"}}}
 ULIMIT_FILE = "/etc/systemd/system/containerd.service.d/set_ulimits.conf"

@@ -5,8 +5,8 @@ import pytest
 
 from aks_node_agent.report.guest_events import DIRECTORY
 from aks_node_agent.report.verdict import BASE_COMPLETE, COMPLETE, RESULT
-from tests.support.agent import CONFIG_FILE, VM_ID_FILE
-from tests.support.joinable import TOKEN
+from tests.support.agent import VM_ID_FILE
+from tests.support.payloads import CONFIG_FILE, TOKEN
 
 PHASES = [
     "os",

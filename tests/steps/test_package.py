@@ -4,11 +4,6 @@ from aks_node_agent.config.failure import Failure
 from aks_node_agent.steps.package import Package, PackageFiles
 
 
-@pytest.fixture(params=["machine", "azure_linux"])
-def any_os(request):
-    return request.getfixturevalue(request.param)
-
-
 def test_only_what_is_missing_is_installed(any_os):
     any_os.packages["socat"] = "1"
     any_os.repository |= {"socat": "2", "jq": "1"}

@@ -12,8 +12,8 @@ from aks_node_agent.report import verdict
 from aks_node_agent.report.status import read_status
 from aks_node_agent.run.provisioning import exclusively
 from aks_node_agent.run.resume import resume
+from tests.support.payloads import CONFIG_FILE
 
-CONFIG_FILE = "/opt/azure/containers/aks-node-controller-config.json"
 VM_ID_FILE = "/sys/class/dmi/id/product_uuid"
 
 

@@ -48,12 +48,12 @@ def spellings(secret):
     return [secret, *(text[4:-4] for text in shifted)]
 
 
-def leaks(texts, secrets=PLANTED):
+def leaks(texts):
     """(place, kind) for each secret in `texts`, which maps places to their text."""
     return sorted(
         (place, kind)
         for place, text in texts.items()
-        for kind, secret in secrets.items()
+        for kind, secret in PLANTED.items()
         if any(spelling in text for spelling in spellings(secret))
     )
 

@@ -2,21 +2,11 @@
 
 import json
 import subprocess
-import time
 
 import pytest
 
 NAME = "com.microsoft.AksNodeAgent1"
 PATH = "/com/microsoft/AksNodeAgent1"
-
-
-def eventually(probe, seconds=60):
-    """The first true result of `probe`. The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
-    while not (result := probe()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
 
 
 class PrivateBus:

@@ -50,7 +50,7 @@ class Internet:
         self.proxy_routes = {}
         self.downloads = Downloads()
         self.proxy = Proxy(self.proxy_routes)
-        self.servers = []
+        self.servers, self.deaf_sockets = [], []
         self._resolve = socket.getaddrinfo
         secure = self.serve(DOWNLOADS_NAME, 443, self.downloads.respond)
         self.routes["mcr.microsoft.com", 443] = self.proxy_routes[BEHIND_PROXY_NAME, 443] = secure
@@ -63,8 +63,10 @@ class Internet:
         return server.port
 
     def refuse(self, name, port=443):
-        self.routes[name, port] = self.serve(name, port, None)
-        self.servers.pop().stop()
+        """The port stays bound, or another test's server could come to answer on it."""
+        self.deaf_sockets.append(deaf := socket.socket())
+        deaf.bind(("127.0.0.1", 0))
+        self.routes[name, port] = self.proxy_routes[name, port] = deaf.getsockname()[1]
 
     def offer(self, path, content, name=DOWNLOADS_NAME):
         """The URL of a new file on the download server."""
@@ -89,3 +91,5 @@ def internet(machine, certificates, monkeypatch):
     yield internet
     for server in internet.servers:
         server.stop()
+    for deaf in internet.deaf_sockets:
+        deaf.close()

@@ -23,8 +23,8 @@ from aks_node_agent.steps.file import File
 from tests.rig.payloads import merged
 from tests.support.fakes.containerd import KUBERNETES_VERSION
 from tests.support.internet import API_SERVER_NAME
+from tests.support.payloads import TOKEN
 
-TOKEN = "abcdef.0123456789abcdef"
 INSTANCE = InstanceMetadata(
     location="westus3",
     subscription_id="subscription-from-imds",

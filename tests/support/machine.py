@@ -9,7 +9,7 @@ import pytest
 from aks_node_agent.engine.converge import Engine
 from aks_node_agent.engine.outline import Outline
 from aks_node_agent.host.clock import Clock
-from aks_node_agent.host.commands import ProgramMissing, Result, run_process
+from aks_node_agent.host.commands import ProgramMissing, Result
 from aks_node_agent.host.files import Files
 from aks_node_agent.host.machine import Host
 from aks_node_agent.steps.claims import undo
@@ -48,7 +48,7 @@ class FakeMachine:
         root.mkdir(exist_ok=True)
         self.os = os
         self.files = Files(root)
-        self.programs = {**fakes.PROGRAMS, "openssl": lambda _, command: run_process(command)}
+        self.programs = dict(fakes.PROGRAMS)
         self.commands = []
         self.events = []
         self.pci_devices = []
@@ -95,3 +95,8 @@ class FakeMachine:
 @pytest.fixture
 def machine(tmp_path):
     return FakeMachine(tmp_path / "root")
+
+
+@pytest.fixture(params=["machine", "azure_linux"])
+def any_os(request):
+    return request.getfixturevalue(request.param)

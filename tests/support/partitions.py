@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 import uuid
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.gpu_holders import CHECKPOINT
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.layout import MIG_OFF, parse_layout
+from tests.support.waiting import eventually
 
 AGENT_UNDER_ROOT = """
 import pathlib, sys
@@ -95,14 +95,6 @@ class Board:
 
     def hung_call(self):
         return eventually(lambda: [c for c in self.nvml.calls() if c["result"] == "hang"])[0]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
 
 
 @pytest.fixture

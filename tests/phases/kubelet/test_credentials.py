@@ -8,7 +8,7 @@ from aks_node_agent.config.secret import encode_base64
 from aks_node_agent.phases.kubelet.cloud_provider import AZURE_JSON
 from aks_node_agent.phases.kubelet.serving import CERTIFICATE, KEY
 from tests.rig.archives import tar
-from tests.support.joinable import TOKEN
+from tests.support.payloads import TOKEN
 
 SECURE = {"bootstrapping_auth_method": "BOOTSTRAPPING_AUTH_METHOD_SECURE_TLS_BOOTSTRAPPING"}
 CLIENT = "aks-secure-tls-bootstrap-client"

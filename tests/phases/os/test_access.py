@@ -35,11 +35,6 @@ def behind(url, **more):
     return NodeConfig(http_proxy_config=HttpProxyConfig(url, url, **more))
 
 
-@pytest.fixture(params=["machine", "azure_linux"])
-def any_os(request):
-    return request.getfixturevalue(request.param)
-
-
 def test_the_store_holds_exactly_the_payloads_certificates(any_os):
     first, second = certificate("first"), certificate("second")
     bundle = distro_of(any_os.host).trust_bundle

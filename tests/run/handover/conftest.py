@@ -5,7 +5,8 @@ import pytest
 from tests.rig.imds import Imds
 from tests.rig.servers import Server
 from tests.run.handover.calls import BecameOriginal, configure
-from tests.support.joinable import API_SERVER_NAME, KUBERNETES_VERSION, TOKEN
+from tests.support.joinable import API_SERVER_NAME, KUBERNETES_VERSION
+from tests.support.payloads import TOKEN
 
 
 @pytest.fixture(autouse=True)

@@ -19,9 +19,9 @@ from tests.run.handover.calls import (
     configure,
     runs,
 )
-from tests.support.joinable import API_SERVER_NAME, TOKEN
+from tests.support.joinable import API_SERVER_NAME
 from tests.support.machine import InstantClock
-from tests.support.payloads import COMMAND_FILE, cse_command
+from tests.support.payloads import COMMAND_FILE, TOKEN, cse_command
 
 
 def test_the_launcher_provisions_once_and_then_changes_nothing(agent):

@@ -16,10 +16,8 @@ from tests.run.handover.calls import (
     become_another_vm,
     runs,
 )
-from tests.support.agent import CONFIG_FILE
-from tests.support.joinable import TOKEN
 from tests.support.machine import InstantClock
-from tests.support.payloads import COMMAND_FILE, cse_command
+from tests.support.payloads import COMMAND_FILE, CONFIG_FILE, TOKEN, cse_command
 
 
 def test_the_old_vms_verdict_and_payload_are_not_taken(agent, variables):

@@ -13,7 +13,7 @@ from tests.run.handover.calls import (
     configure,
     runs,
 )
-from tests.support.joinable import TOKEN
+from tests.support.payloads import TOKEN
 
 
 @pytest.mark.parametrize(

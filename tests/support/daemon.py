@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from tests.support.agent import CONFIG_FILE
-from tests.support.bus import eventually
+from tests.support.payloads import CONFIG_FILE
+from tests.support.waiting import eventually
 
 
 class DaemonProcess:
