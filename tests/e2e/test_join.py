@@ -59,6 +59,7 @@ class TestGpuNode:
 
     def test_systemd_has_read_every_unit_file_though_reloads_were_spared(self, node):
         assert "aks-node-agent-mig.service" in node.unit("kubelet", "Wants")
+        assert node.unit("kubelet", "UnitFileState") == "enabled"
         assert node.unit("containerd", "LimitNOFILE") == "1048576"
         on_disk = node.ssh("ls /etc/systemd/system/{containerd,kubelet,nvidia-d*}.service.d/*")
         loaded = node.ssh("systemctl show --value -p DropInPaths containerd kubelet 'nvidia-d*'")

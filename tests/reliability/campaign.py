@@ -42,7 +42,7 @@ _READ_AT_START = {
     "containerd.service": ("/etc/containerd/config.toml", "/etc/ssl/certs/ca-certificates.crt"),
     "kubelet.service": ("/etc/default/kubelet", "/opt/bin/kubelet", "/etc/kubernetes/azure.json"),
 }
-_UNIT_FIELDS = ("active", "enablement", "started_with")
+_UNIT_FIELDS = ("active", "enablement", "shown_enablement", "started_with")
 
 _file_watchers = []
 

@@ -84,6 +84,14 @@ def test_the_serving_key_is_made_once_and_kept_in_one_place(agent):
     assert [path for path in agent.tree(but=()) if agent.files.read(path) == key] == [KEY]
 
 
+def test_a_first_run_reloads_systemd_once_and_that_after_kubelet_has_started(agent):
+    assert agent.apply().code == 0
+    verbs = [(argv[1], argv[-1]) for argv in agent.machine.ran("systemctl")]
+    (reload,) = (at for at, (verb, _) in enumerate(verbs) if verb == "daemon-reload")
+    assert reload > verbs.index(("start", "kubelet.service"))
+    assert not any(unit.shown_enablement for unit in agent.machine.units.values())
+
+
 def test_containerd_is_asked_for_its_version_once_for_each_binary(machine):
     for expected in (1, 1, 2):
         if expected == 2:

@@ -69,6 +69,13 @@ class Systemd:
         """`enabled`, `disabled`, `masked`, `static` and so on, read from the disk."""
         return self.host.run("systemctl", "is-enabled", unit, check=False).stdout.strip()
 
+    def is_out_of_date(self, unit: str) -> bool:
+        """What systemd remembers of the unit is not what is on the disk."""
+        shown = self.properties(unit, "NeedDaemonReload,UnitFileState")
+        remembered = shown.get("UnitFileState")
+        differs = bool(remembered) and remembered != self.enablement(unit)
+        return differs or shown.get("NeedDaemonReload") == "yes"
+
     def set_enablement(self, verb: str, unit: str) -> None:
         """`enable`, `disable` or `unmask`, without the slow reload that they do by default."""
         self.host.run("systemctl", verb, "--no-reload", unit)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine.retry import LOCAL, Retry
-from aks_node_agent.engine.step import Change, Claim, Step
+from aks_node_agent.engine.step import Change, Claim, OnFailure, Step
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd, UnitState
 from aks_node_agent.steps.action import Action
@@ -35,6 +35,23 @@ RELOAD_UNITS = _Reload(
     code=ExitCode.UNIT_START,
     retry=LOCAL,
 )
+
+
+class _CatchUp(Action):
+    def heeds(self, host: Host, changed: Sequence[str]) -> bool:
+        units = dict.fromkeys(key.removeprefix("unit:") for key in changed)
+        return any(map(Systemd(host).is_out_of_date, units))
+
+
+SHOW_ENABLEMENT = _CatchUp(
+    "show-enablement",
+    "have systemd show which units are enabled",
+    lambda host: Systemd(host).reload_units(),
+    follows=("unit:*",),
+    on_failure=OnFailure.WARN,
+    retry=LOCAL,
+)
+"""For the end of a run. Until a reload, `systemctl status` shows a unit's old enablement."""
 
 
 def files_of(unit: str) -> tuple[str, str]:

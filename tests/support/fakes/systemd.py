@@ -14,6 +14,8 @@ UNIT_DIRECTORIES = ("/etc/systemd/system", "/usr/lib/systemd/system", "/lib/syst
 class FakeUnit:
     active: str = "inactive"
     enablement: str = "disabled"
+    shown_enablement: str = ""
+    """The earlier one, from a change until the next reload."""
     starts: int = 0
     restarts: int = 0
     """Automatic ones, as NRestarts counts them."""
@@ -43,6 +45,8 @@ def booted_with_systemd(machine):
 def systemctl(machine, command):
     verb, *names = (word for word in command.argv[1:] if not word.startswith("--"))
     if verb == "daemon-reload":
+        for unit in machine.units.values():
+            unit.shown_enablement = ""
         for name in filter(partial(_is_in_memory, machine), machine.units):
             machine.units[name].loaded = _files_of(machine, name)
         return None
@@ -60,6 +64,7 @@ def systemctl(machine, command):
     if verb == "is-enabled":
         return Result(int(unit.enablement != "enabled"), f"{unit.enablement}\n")
     if verb in ("enable", "disable", "unmask"):
+        unit.shown_enablement = unit.shown_enablement or unit.enablement
         unit.enablement = "enabled" if verb == "enable" else "disabled"
         return None
     return _job(machine, verb, name, blocking="--no-block" not in command.argv)
@@ -92,6 +97,7 @@ def _show(unit, exists):
     properties = {
         "LoadState": "loaded" if exists else "not-found",
         "ActiveState": unit.active,
+        "UnitFileState": (unit.shown_enablement or unit.enablement) if exists else "",
         "NRestarts": unit.restarts,
         "ExecMainStatus": unit.exit_status,
         "Job": "1" if unit.active == "activating" else "",

@@ -9,6 +9,7 @@ from aks_node_agent.phases import gpu, os
 from aks_node_agent.phases.join import bridge, registration
 from aks_node_agent.phases.join.connectivity import preflight
 from aks_node_agent.phases.join.registration import registered
+from aks_node_agent.steps.unit import SHOW_ENABLEMENT
 
 __all__ = ["preflight", "registered", "steps"]
 
@@ -23,3 +24,4 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[Item]:
     yield from bridge.start(config)
     yield from gpu.after_kubelet(config, facts)
     yield from os.after_kubelet(config, facts)
+    yield SHOW_ENABLEMENT
