@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 import click
@@ -118,9 +119,12 @@ def _end_state(node):
 @click.option("--first-seed", default=1, show_default=True, help="Each run takes the next seed.")
 @click.option("--kvm", is_flag=True, help="Use KVM in place of software emulation.")
 def soak(runs, first_seed, kvm):
-    """Kill the agent, or cut the VM's power, and compare the node with an undisturbed one."""
+    """Kill the agent, or cut the VM's power, and compare the node with an undisturbed one.
+
+    Ctrl-C prints the tally so far.
+    """
     tally, start = Counter(), time.monotonic()
-    with tidy_exit(), open_rig(kvm) as rig:
+    with tidy_exit(), open_rig(kvm) as rig, suppress(KeyboardInterrupt):
         reference = undisturbed(rig)
         for seed in range(first_seed, first_seed + runs):
             try:
@@ -136,7 +140,7 @@ def soak(runs, first_seed, kvm):
         same, total = tally[blow, True], tally[blow, True] + tally[blow, False]
         click.echo(f"{same} of {total} runs with {each} {blow}s ended as the undisturbed one")
     click.echo(f"{time.monotonic() - start:.0f} s")
-    raise SystemExit(any(tally[blow, False] for blow in BLOWS))
+    raise SystemExit(not tally or any(tally[blow, False] for blow in BLOWS))
 
 
 if __name__ == "__main__":
