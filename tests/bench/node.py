@@ -64,7 +64,7 @@ def _compare(rig, scenario, rounds, at_most):
     yield Figure("... beside the floor without its Python process", "s", registered, bare)
     for part in runs[0]["parts"]:
         yield Figure(f"... {part}", "s", [each["parts"][part] for each in runs])
-    yield Figure("`daemon-reload`s, with the one after registration", "", column(runs, "reloads"))
+    yield Figure("`daemon-reload`s in the whole run", "", column(runs, "reloads"))
     yield Figure("Reboots", "", column(runs, "reboots"), exactly=0)
     yield from idle.figures(column(runs, "idle"))
 
