@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.daemon import memory
 from aks_node_agent.daemon.bus import BusService
 from aks_node_agent.daemon.mirror import follow_status
 from aks_node_agent.daemon.notify import feed_watchdog, feeding, notify, watchdog_interval
@@ -110,6 +111,8 @@ class Daemon:
         resume(reporter)
         if reporter.status.state == "waiting-for-payload":
             self._due = self._now() + _IMDS_POLL
+        else:
+            memory.give_back()
         self._wake.set()
 
     def _apply(self, job: int, request: Request) -> None:
@@ -119,6 +122,7 @@ class Daemon:
         except Failure as failure:
             outcome = StateReached.because("failed", failure)
             self._log.warning(f"Apply refused: {failure.cause}", exit_code=outcome.exit_code)
+        memory.give_back()
         self._job = None
         self._bus.show(self._status())
         self._bus.apply_finished(job, outcome.exit_code, outcome.error)
