@@ -10,7 +10,10 @@ from aks_node_agent.daemon.errands import later
 
 def register(bus: Any, path: str, target: Any) -> Any:
     interfaces = Gio.DBusNodeInfo.new_for_xml(target.dbus).interfaces
-    return ObjectRegistration(bus, path, interfaces, _Wrapper(target, interfaces), own_wrapper=True)
+    wrapper: Any = _Wrapper
+    if without_leak := getattr(bus.con, "register_object_with_closures2", None):  # GLib 2.84
+        bus.con.register_object, wrapper = without_leak, ObjectWrapper
+    return ObjectRegistration(bus, path, interfaces, wrapper(target, interfaces), own_wrapper=True)
 
 
 class _Wrapper(ObjectWrapper):  # type: ignore[misc]
