@@ -104,8 +104,8 @@ def test_applies_leak_neither_memory_nor_descriptors(daemon, bus):
     sizes = [use_after(APPLIES // 5) for _ in range(5)]
     eventually(lambda: (now := held())[0] <= descriptors and now[1] <= threads)
     print(f"{APPLIES} applies: {warm} then {sizes} kB; {(descriptors, threads)} then {held()}")
-    assert client.state() == "ready"
-    # A short run's growth is the allocator's own, so only a long one is judged.
+    assert (client.state(), sizes[-1] - warm < 4096) == ("ready", True)
+    # Only a long run can tell a small leak from the allocator's own growth.
     assert APPLIES < 200 or (sizes[-1] - sizes[1]) / (APPLIES * 0.6) < 4, "kB for each call"
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from aks_node_agent.report.verdict import COMPLETE
 from tests.rig import network, package
 from tests.rig.archives import tar
 from tests.rig.disk_image import BUSYBOX_IMAGE
@@ -38,7 +39,7 @@ class Node:
     def file_stamps(self):
         """Every configuration file and program, with what changes if it is written or replaced."""
         find = "shopt -s nullglob; find /etc /opt /usr/bin /usr/local /var/lib/kubelet/*kubeconfig"
-        listed = self.ssh(f"{find} ! -type d ! -name provision.complete -printf '%p %i %C@\\n'")
+        listed = self.ssh(f"{find} ! -type d ! -path {COMPLETE} -printf '%p %i %C@\\n'")
         return set(listed.splitlines())
 
     def service_runs(self):
