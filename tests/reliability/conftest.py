@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -23,8 +22,7 @@ def _hurried(guard, monkeypatch):
 def bench(agent, nvml, monkeypatch):
     plug_gpus(agent.machine, nvml, "h100-80gb", 2, nvswitches=1)
     # One thing at a time, so that every run passes through the same states.
-    host = agent.machine.host
-    agent.machine.host = replace(host, settings=replace(host.settings, mig_concurrent=False))
+    agent.machine.configure(mig_concurrent=False)
     monkeypatch.setattr(Prefetcher, "start", lambda *_: None)
     bench = Bench(agent, nvml, monkeypatch)
     yield bench

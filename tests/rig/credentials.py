@@ -2,6 +2,7 @@
 
 from tests.rig import network
 from tests.rig.cache import cached
+from tests.rig.certificates import make_authority, make_signed
 from tests.rig.support import run
 
 NAMES = (network.API_SERVER_NAME, *network.DOWNLOADS_NAMES, network.BEHIND_PROXY_NAME)
@@ -15,19 +16,6 @@ def credentials():
 
 def _create(directory):
     directory.chmod(0o700)
-
-    def certificate(name, *options):
-        run(
-            *("openssl", "req", "-x509", "-days", "7300", "-subj", f"/CN=rig-{name}", "-noenc"),
-            *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-            *("-keyout", f"{name}.key", "-out", f"{name}.crt", *options),
-            cwd=directory,
-        )
-
-    names = [f"DNS:{name}" for name in NAMES] + [f"IP:{address}" for address in ADDRESSES]
-    certificate("ca", "-addext", "keyUsage=critical,keyCertSign,digitalSignature")
-    certificate(
-        *("server", "-CA", "ca.crt", "-CAkey", "ca.key"),
-        *("-addext", "basicConstraints=CA:FALSE", "-addext", f"subjectAltName={','.join(names)}"),
-    )
+    make_authority(directory, "ca", days=7300)
+    make_signed(directory, "server", NAMES, ADDRESSES, days=7300)
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "rig", "-f", directory / "ssh")

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -132,8 +131,7 @@ def test_a_refused_token_is_found_before_the_reboot(a100):
 
 
 def test_reboot_never_only_reports(a100):
-    host = a100.machine.host
-    a100.machine.host = replace(host, settings=replace(host.settings, reboot="never"))
+    a100.machine.configure(reboot="never")
     assert a100.run("apply").code == 194
     assert (a100.status.state, a100.verdict["ExitCode"]) == ("reboot-pending", "194")
     assert not a100.machine.ran("systemctl", "reboot")

@@ -1,10 +1,10 @@
 """Real servers on loopback, under names and ports that only the test's own resolver knows."""
 
 import socket
-import subprocess
 
 import pytest
 
+from tests.rig.certificates import make_authority, make_signed
 from tests.rig.servers import Downloads, Proxy, Server
 
 API_SERVER_NAME = "api.cluster.test"
@@ -23,21 +23,10 @@ def certificates(tmp_path_factory):
 
 def make_certificates(directory):
     """Fills it with ca, server, client and stranger (another CA), each as .crt and .key."""
-
-    def make(name, *options):
-        command = (
-            *("openssl", "req", "-x509", "-days", "2", "-subj", f"/CN={name}", "-noenc"),
-            *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-            *("-keyout", f"{name}.key", "-out", f"{name}.crt", *options),
-        )
-        subprocess.run(command, cwd=directory, check=True, capture_output=True)
-
-    signed = ("-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE")
-    names = ",".join([*(f"DNS:{name}" for name in NAMES), "IP:127.0.0.1"])
     for authority in ("ca", "stranger"):
-        make(authority, "-addext", "keyUsage=critical,keyCertSign")
-    make("server", *signed, "-addext", f"subjectAltName={names}")
-    make("client", *signed)
+        make_authority(directory, authority, days=2)
+    make_signed(directory, "server", NAMES, ["127.0.0.1"], days=2)
+    make_signed(directory, "client", days=2)
     return directory
 
 

@@ -1,6 +1,7 @@
 """A machine in a temporary directory, with stand-in programs and a clock that never waits."""
 
 import pkgutil
+from dataclasses import replace
 from importlib import import_module
 from pathlib import PurePath
 
@@ -32,6 +33,10 @@ KERNEL_FILES = {
 }
 
 
+def with_settings(host, **settings):
+    return replace(host, settings=replace(host.settings, **settings))
+
+
 class InstantClock(Clock):
     def __init__(self):
         self.seconds = 0.0
@@ -59,6 +64,9 @@ class FakeMachine:
             self.put(name, text)
         for add_to in fakes.IMAGE_PARTS:
             add_to(self)
+
+    def configure(self, **settings):
+        self.host = with_settings(self.host, **settings)
 
     def put(self, name, content="", mode=0o644):
         """Like `files.write`, without its slow fsync."""

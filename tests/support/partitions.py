@@ -12,6 +12,7 @@ from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.gpu_holders import CHECKPOINT
 from aks_node_agent.mig import partitioner
 from aks_node_agent.mig.layout import MIG_OFF, parse_layout
+from tests.support.machine import with_settings
 from tests.support.waiting import eventually
 
 AGENT_UNDER_ROOT = """
@@ -32,7 +33,7 @@ class Board:
         self.processes = []
 
     def configure(self, **settings):
-        self.host = replace(self.host, settings=replace(self.host.settings, **settings))
+        self.host = with_settings(self.host, **settings)
 
     def partitioned(self, count=2, gpu="h100-80gb"):
         """Start with 3g, 2g, 1g and 1g on every card."""

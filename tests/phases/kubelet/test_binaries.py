@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -140,8 +139,7 @@ class Registry:
         machine.programs["oras"] = self.oras
         internet.serve(REGISTRY_NAME, 443, self.exchange)
         imds_url = f"http://127.0.0.1:{internet.serve('imds.test', 80, self.imds)}"
-        settings = replace(machine.host.settings, imds_url=imds_url)
-        machine.host = replace(machine.host, settings=settings)
+        machine.configure(imds_url=imds_url)
 
     def imds(self, request):
         known = self.has_identity and "client_id=kubelet-id" in request.path

@@ -1,7 +1,6 @@
 """How the platform calls the agent, and what it does to a VM between calls."""
 
 import os
-from dataclasses import replace
 
 from aks_node_agent.report.reporter import PROVISION_LOG
 from tests.support.agent import VM_ID_FILE
@@ -14,11 +13,6 @@ THEIR_RESULT = '{ "ExitCode": "0", "Output": "theirs" }\n'
 
 class BecameOriginal(BaseException):
     pass
-
-
-def configure(agent, **settings):
-    host = agent.machine.host
-    agent.machine.host = replace(host, settings=replace(host.settings, **settings))
 
 
 def runs(agent):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rig.imds import Imds
 from tests.rig.servers import Server
-from tests.run.handover.calls import BecameOriginal, configure
+from tests.run.handover.calls import BecameOriginal
 from tests.support.joinable import API_SERVER_NAME, KUBERNETES_VERSION
 from tests.support.payloads import TOKEN
 
@@ -42,6 +42,6 @@ def export(variables, monkeypatch):
 def imds(agent):
     imds = Imds("Standard_D2s_v5")
     server = Server(imds.respond)
-    configure(agent, imds_url=f"http://127.0.0.1:{server.port}")
+    agent.machine.configure(imds_url=f"http://127.0.0.1:{server.port}")
     yield imds
     server.stop()

@@ -16,7 +16,6 @@ from tests.run.handover.calls import (
     LAUNCHER,
     START_SCRIPT,
     THEIR_RESULT,
-    configure,
     runs,
 )
 from tests.support.joinable import API_SERVER_NAME
@@ -171,14 +170,14 @@ def test_a_payload_that_was_handed_over_outlives_an_imds_outage(
     agent, imds, export, command, layout
 ):
     url = agent.machine.host.settings.imds_url
-    configure(agent, imds_url="no URL")
+    agent.machine.configure(imds_url="no URL")
     export(NVIDIA_MIG_PROFILE_LAYOUT=layout)
     if command == ("apply",):
         command = "apply", agent.payload_file(BAD_LAYOUT if layout else {})
     agent.run(*command)
     if agent.verdict["ExitCode"] == "234":
         assert agent.retry().will_retry == (not layout)
-    configure(agent, imds_url=url)
+    agent.machine.configure(imds_url=url)
     if agent.status.will_retry:
         agent.retry()
     assert agent.verdict["ExitCode"] == ("240" if layout else "0")

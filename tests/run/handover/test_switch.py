@@ -10,7 +10,6 @@ from tests.run.handover.calls import (
     START_SCRIPT,
     BecameOriginal,
     become_another_vm,
-    configure,
     runs,
 )
 from tests.support.payloads import TOKEN
@@ -27,7 +26,7 @@ from tests.support.payloads import TOKEN
     ],
 )
 def test_the_tag_wins_over_the_setting(agent, imds, setting, tag, state):
-    configure(agent, provisioner=setting)
+    agent.machine.configure(provisioner=setting)
     imds.tags[TAG.upper()] = tag
     agent.deliver(BAD_LAYOUT)
     assert agent.start().state == state
@@ -35,7 +34,7 @@ def test_the_tag_wins_over_the_setting(agent, imds, setting, tag, state):
 
 
 def test_the_original_gets_the_whole_environment_and_plan_the_payload(agent, export):
-    configure(agent, provisioner="upstream")
+    agent.machine.configure(provisioner="upstream")
     export()
     before = agent.tree()
     with pytest.raises(BecameOriginal) as became:
@@ -68,7 +67,7 @@ def test_once_agentbaker_has_begun_a_changed_tag_does_not_start_a_second_run(age
 def test_a_node_of_the_agents_stays_the_agents(agent):
     agent.deliver()
     agent.start()
-    configure(agent, provisioner="upstream")
+    agent.machine.configure(provisioner="upstream")
     agent.reboot()
     assert (agent.run(*LAUNCHER).code, agent.start().state) == (0, "ready")
 
@@ -77,22 +76,22 @@ def test_a_captured_image_can_go_upstream(agent):
     agent.deliver()
     agent.start()
     become_another_vm(agent)
-    configure(agent, provisioner="upstream")
+    agent.machine.configure(provisioner="upstream")
     agent.deliver()
     with pytest.raises(BecameOriginal):
         agent.run(*LAUNCHER)
     assert not agent.files.exists(COMPLETE)
     agent.machine.put(COMPLETE)
     agent.reboot()
-    configure(agent, provisioner="agent")
+    agent.machine.configure(provisioner="agent")
     assert (agent.start().state, runs(agent)) == ("observing", 1)
 
 
 def test_without_imds_the_setting_decides(agent):
-    configure(agent, imds_url="no URL", provisioner="upstream")
+    agent.machine.configure(imds_url="no URL", provisioner="upstream")
     agent.deliver()
     assert agent.start().state == "observing"
-    configure(agent, provisioner="agent")
+    agent.machine.configure(provisioner="agent")
     assert (agent.run(*LAUNCHER).code, agent.status.will_retry) == (234, True)
-    configure(agent, imds_url="")
+    agent.machine.configure(imds_url="")
     assert agent.retry().state == "ready"
