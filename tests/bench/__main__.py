@@ -6,7 +6,17 @@ from pathlib import Path
 
 import click
 
-from tests.bench import commands, converged, downloads, health, mig, node, scaling, worst_inputs
+from tests.bench import (
+    commands,
+    converged,
+    downloads,
+    health,
+    label,
+    mig,
+    node,
+    scaling,
+    worst_inputs,
+)
 from tests.bench.figures import table
 from tests.rig.display import tidy_exit
 from tests.rig.rig import open_rig
@@ -17,6 +27,7 @@ LOCAL_ROWS = {
     "mig": mig.concurrent,
     "mig-serialised": mig.serialised,
     "mig-change": mig.change,
+    "label": label.to_success,
     "forks": converged.first_run,
     "converged": converged.later_runs,
     "health": health.cost,

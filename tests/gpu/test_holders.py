@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from aks_node_agent.gpu.holders import CHECKPOINT, device_clients, with_holders
+from aks_node_agent.gpu.allocations import CHECKPOINT, DRA_CHECKPOINT, DRA_DRIVER_CHECKPOINT
+from aks_node_agent.gpu.holders import device_clients, with_holders
 from aks_node_agent.mig.model import Gpu
 
 UID = "f320f827-2a71-486b-a551-28c650dbaf1e"
@@ -37,6 +38,28 @@ def test_pods_are_found_under_each_cgroup_driver_and_version(board, cgroup):
     board.machine.put(CHECKPOINT, json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
     board.machine.put(f"/sys/fs/cgroup/{cgroup}/cgroup.procs")
     assert holders(board) == (f"pod {UID}",)
+
+
+@pytest.mark.parametrize(
+    ("version", "device"),
+    [
+        ("v2", {"gpu": None, "mig": {"concrete": {"migUUID": "MIG-1", "parentUUID": "GPU-1"}}}),
+        ("v1", {"gpu": None, "mig": {"info": {"uuid": "MIG-1", "parentUUID": "GPU-1"}}}),
+        ("v2", {"gpu": {"info": {"uuid": "MIG-1"}}, "mig": None}),
+    ],
+)
+def test_a_device_is_held_by_the_live_pods_of_its_dra_claim(board, version, device):
+    users = {}
+    for name, live in (("trainer", True), ("finished", False)):
+        board.give_to_pod("GPU-2", name, live=live)
+        users[board.allocations[-1]["PodUID"]] = {}
+    claims = {"c1": {"preparedDevices": [{"devices": [device]}]}, "c2": {"checkpointState": ""}}
+    prepared = {"checksum": 1, "v1": {}, version: {"preparedClaims": claims}}
+    board.machine.put(DRA_DRIVER_CHECKPOINT, json.dumps(prepared))
+    data = {"ClaimInfoStateList": [{"ClaimUID": "c1", "PodUIDs": users}]}
+    board.machine.put(DRA_CHECKPOINT, json.dumps({"Data": json.dumps(data), "Checksum": 1}))
+    assert with_holders(board.host, Gpu(0, "H100", "MIG-1")).holders == ("pod ml/trainer",)
+    assert holders(board) == ()
 
 
 def test_a_checkpoint_with_no_entries(board):

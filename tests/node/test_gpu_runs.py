@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from aks_node_agent.gpu.holders import CHECKPOINT
+from aks_node_agent.gpu.allocations import CHECKPOINT
 from aks_node_agent.node.reboot import reboot
 from tests.rig.payloads import DEMO
 from tests.support.nvidia import plug_gpus

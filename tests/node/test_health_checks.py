@@ -40,7 +40,9 @@ def test_a_fault_shows_at_the_next_check_and_goes_with_its_cause(
 
     assert (watched.check().state, watched.events) == ("degraded", [reason])
     mend()
-    assert (watched.check().state, watched.reason, watched.events) == ("ready", None, [reason])
+    repairs = ["MigLayoutChanged"] * (reason == "MigDrift")
+    assert (watched.check().state, watched.reason) == ("ready", None)
+    assert watched.events == [reason, *repairs]
 
 
 def test_a_gpu_on_which_nvml_hangs_is_lost(unstarted):

@@ -8,9 +8,9 @@ import pytest
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.gpu import disruption
+from aks_node_agent.gpu.allocations import CHECKPOINT
 from aks_node_agent.gpu.baked_driver import BAKED_MARKER as BAKED_DRIVER
 from aks_node_agent.gpu.driver import NVIDIA_RUNTIME
-from aks_node_agent.gpu.holders import CHECKPOINT
 from aks_node_agent.phases.containerd.settings import CONFIG_PATH as CONTAINERD_FILE
 from tests.support.fakes.nvidia import put_driver
 from tests.support.internet import API_SERVER_NAME

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from functools import cache
 
 import requests
@@ -17,6 +18,12 @@ PACKAGES = [
     *(f"kubernetes-{part}=={KUBERNETES_VERSION}" for part in ("node", "server", "client")),
     "etcd==3.4.16",
 ]
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["ResponseStarted", "ResponseComplete"],
+    "rules": [{"level": "Metadata", "userGroups": ["system:nodes"]}],
+}
 
 
 @cache
@@ -28,13 +35,14 @@ class Cluster:
     version = KUBERNETES_VERSION
     token = BOOTSTRAP_TOKEN
 
-    def __init__(self, directory, namespace):
+    def __init__(self, directory, namespace, *, audit=False):
+        self._audit_log = directory / "audit.log" if audit else None
         self.port = free_port()
         self._namespace = namespace
         self.ca_pem = (credentials() / "ca.crt").read_text()
         self._directory, self._keys = directory, credentials()
         self._kubeconfig = directory / "kubeconfig"
-        self._url = f"https://127.0.0.1:{self.port}"
+        self.url = f"https://127.0.0.1:{self.port}"
         self._admin_token = secrets.token_hex()
         self._processes = []
         self._ready = False
@@ -43,7 +51,7 @@ class Cluster:
         """Returns at once, so that the VM can start meanwhile; `reset` waits."""
         self._write_admin_files()
         self._namespace.expose(self.port)
-        etcd, keys = f"http://127.0.0.1:{free_port()}", self._keys
+        self._etcd = etcd = f"http://127.0.0.1:{free_port()}"
         self._spawn(
             "etcd",
             data_dir=self._directory / "etcd",
@@ -51,9 +59,32 @@ class Cluster:
             advertise_client_urls=etcd,
             listen_peer_urls=f"http://127.0.0.1:{free_port()}",
         )
-        self._spawn(
+        self._start_api_server()
+
+    def restart_api_server(self, down_for):
+        self._processes.remove(self._api_server)
+        self._api_server.kill()
+        time.sleep(down_for)
+        self._start_api_server()
+        self.wait_until_up()
+
+    def wait_until_up(self):
+        wait_until(self._answers, "the API server", interval=0.2)
+
+    def requests_of_nodes(self):
+        """The verb and resource of each request that a node has made. It needs `audit`."""
+        entries = map(json.loads, self._audit_log.read_text().splitlines())
+        return [f"{entry['verb']} {entry['objectRef']['resource']}" for entry in entries]
+
+    def _start_api_server(self):
+        keys, audit = self._keys, {}
+        if self._audit_log:
+            (policy := self._directory / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
+            audit = {"audit_policy_file": policy, "audit_log_path": self._audit_log}
+        self._api_server = self._spawn(
             "kube-apiserver",
-            etcd_servers=etcd,
+            **audit,
+            etcd_servers=self._etcd,
             bind_address="127.0.0.1",
             secure_port=self.port,
             advertise_address=network.API_SERVER_ADDRESS,
@@ -68,7 +99,7 @@ class Cluster:
             enable_admission_plugins="NodeRestriction",
             disable_admission_plugins="ServiceAccount",
             enable_priority_and_fairness="false",
-            service_account_issuer=self._url,
+            service_account_issuer=self.url,
             service_account_key_file=keys / "server.crt",
             service_account_signing_key_file=keys / "server.key",
         )
@@ -80,7 +111,7 @@ class Cluster:
     def reset(self):
         """Wait for the control plane, and make it forget the last VM."""
         if not self._ready:
-            wait_until(self._answers, "the API server", interval=0.2)
+            self.wait_until_up()
             self._start_controllers()
             self._admit_bootstrap_token()
             self._ready = True
@@ -93,16 +124,17 @@ class Cluster:
         ):
             self.request("DELETE", collection).raise_for_status()
 
-    def request(self, method, path, body=None):
+    def request(self, method, path, body=None, headers=(), **options):
         with requests.Session() as session:
             session.trust_env = False
             return session.request(
                 method,
-                self._url + path,
+                self.url + path,
                 json=body,
-                headers={"Authorization": f"Bearer {self._admin_token}"},
+                headers={"Authorization": f"Bearer {self._admin_token}", **dict(headers)},
                 verify=str(self._keys / "ca.crt"),
                 timeout=120,
+                **options,
             )
 
     def get(self, path):
@@ -117,6 +149,20 @@ class Cluster:
         response = self.request("POST", collection, body)
         assert response.ok, response.text
 
+    def patch(self, path, body):
+        response = self.request(
+            "PATCH", path, body, {"Content-Type": "application/merge-patch+json"}
+        )
+        assert response.ok, response.text
+        return response.json()
+
+    def watch(self, collection, version):
+        """Yield each later version of the collection's objects."""
+        path = f"{collection}?watch=1&resourceVersion={version}"
+        with self.request("GET", path, stream=True) as response:
+            for line in response.iter_lines(chunk_size=None):
+                yield json.loads(line)["object"]
+
     def kubectl(self, *arguments):
         return run(*kubectl_command(self._directory), *arguments)
 
@@ -125,17 +171,12 @@ class Cluster:
         log = self._directory / f"{program}.log"
         command = (kubernetes_programs() / program, *flags)
         self._processes.append(Background(self._namespace, *command, log=log))
+        return self._processes[-1]
 
     def _write_admin_files(self):
         (self._directory / "tokens.csv").write_text(f"{self._admin_token},admin,1,system:masters\n")
-        cluster = {"server": self._url, "certificate-authority": str(self._keys / "ca.crt")}
-        config = {
-            "clusters": [{"name": "rig", "cluster": cluster}],
-            "users": [{"name": "admin", "user": {"token": self._admin_token}}],
-            "contexts": [{"name": "rig", "context": {"cluster": "rig", "user": "admin"}}],
-            "current-context": "rig",
-        }
-        self._kubeconfig.write_text(json.dumps(config))
+        cluster = {"server": self.url, "certificate-authority": str(self._keys / "ca.crt")}
+        self._kubeconfig.write_text(json.dumps(kubeconfig(cluster, {"token": self._admin_token})))
 
     def _answers(self):
         for process in self._processes:
@@ -149,7 +190,7 @@ class Cluster:
         self._spawn(
             "kube-controller-manager",
             kubeconfig=self._kubeconfig,
-            controllers="csrapproving,csrsigning,nodelifecycle,nodeipam",
+            controllers="csrapproving,csrsigning,nodelifecycle,nodeipam,disruption",
             cluster_signing_cert_file=self._keys / "ca.crt",
             cluster_signing_key_file=self._keys / "ca.key",
             allocate_node_cidrs="true",
@@ -182,6 +223,15 @@ class Cluster:
                 "subjects": [{"kind": "Group", "name": group}],
             }
             self.create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
+
+
+def kubeconfig(cluster, user):
+    return {
+        "clusters": [{"name": "rig", "cluster": cluster}],
+        "users": [{"name": "admin", "user": user}],
+        "contexts": [{"name": "rig", "context": {"cluster": "rig", "user": "admin"}}],
+        "current-context": "rig",
+    }
 
 
 def kubectl_command(directory):

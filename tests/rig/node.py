@@ -97,6 +97,15 @@ class Node:
     def wait_until_offered(self, slices):
         wait_until(lambda: self.offered_slices() == slices, f"the node to offer {slices}")
 
+    def labels(self):
+        return self.kubernetes_node()["metadata"]["labels"]
+
+    def wait_for_layout(self, name):
+        """Wait until the agent has answered the label `name` with success."""
+        wait_until(
+            lambda: self.labels().get("aks-node-agent/mig-applied") == name, f"layout {name}"
+        )
+
     def wait_until_ready(self):
         """The Node object, once the cluster sees it Ready in this boot."""
         boot_id = self.ssh.boot_id()

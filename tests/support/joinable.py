@@ -1,9 +1,8 @@
-"""A cluster that a FakeMachine can join: an HTTPS stand-in for the API server, and for kubelet."""
+"""A cluster that a FakeMachine can join, and a stand-in for its kubelet."""
 
 import json
 import re
 from dataclasses import replace
-from urllib.parse import unquote
 
 import pytest
 import yaml
@@ -23,6 +22,7 @@ from aks_node_agent.payload.reader import read
 from aks_node_agent.phases import containerd, join, kubelet
 from aks_node_agent.phases.order import Phase
 from tests.rig.payloads import merged
+from tests.support.api_server import ApiServer
 from tests.support.fakes.containerd import KUBERNETES_VERSION
 from tests.support.internet import API_SERVER_NAME
 from tests.support.payloads import TOKEN
@@ -35,75 +35,6 @@ INSTANCE = InstanceMetadata(
 )
 BOOTSTRAP_KUBECONFIG = "/var/lib/kubelet/bootstrap-kubeconfig"
 _NODE_PHASES = {"containerd": containerd.steps, "kubelet": kubelet.steps, "join": join.steps}
-
-
-class ApiServer:
-    """Takes `tokens`, and client certificates while `takes_certificates`."""
-
-    def __init__(self):
-        self.tokens = {TOKEN}
-        self.takes_certificates = True
-        self.protected_labels = set()
-        """Those that an admission webhook keeps a node from changing."""
-        self.nodes = {}
-        self.pods = []
-        self.delete_pod = self.pods.remove
-        """What a deletion does. It returns True to refuse, as an admission webhook would."""
-        self.events = []
-        self.requests = []
-
-    def respond(self, request):
-        self.requests.append((request.command, request.path))
-        body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
-        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        has_certificate = bool(request.connection.getpeercert())
-        if (token and token not in self.tokens) or (
-            has_certificate and not self.takes_certificates
-        ):
-            status, answer = 401, {}
-        elif request.path == "/version":
-            status, answer = 200, {}
-        elif not has_certificate:
-            status, answer = 403, {}
-        else:
-            status, answer = self._act(request.command, unquote(request.path).split("/")[3:], body)
-        request.reply(status, json.dumps(answer), "application/json")
-
-    def _act(self, method, path, body):
-        match method, *path:
-            case "GET", "nodes", name if name in self.nodes:
-                return 200, self.nodes[name]
-            case "PATCH", "nodes", name, "status" if name in self.nodes:
-                status = self.nodes[name]["status"]
-                both = [*status["conditions"], *json.loads(body)["status"]["conditions"]]
-                status["conditions"] = list({each["type"]: each for each in both}.values())
-                return 200, self.nodes[name]
-            case "PATCH", "nodes", name if name in self.nodes:
-                patch, metadata = json.loads(body)["metadata"], self.nodes[name]["metadata"]
-                if patch.get("labels", {}).keys() & self.protected_labels:
-                    return 403, {}
-                for field, changes in patch.items():
-                    metadata[field] = merged(metadata.get(field, {}), changes)
-                return 200, self.nodes[name]
-            case "POST", "namespaces", "default", "events":
-                self.events.append(json.loads(body))
-                return 201, self.events[-1]
-        return self._act_on_pods(method, path)
-
-    def _act_on_pods(self, method, path):
-        match method, *path:
-            case "GET", query if query.startswith("pods"):
-                # The Node authorizer lets a kubelet list only the pods of its own node.
-                if (
-                    name := query.removeprefix("pods?fieldSelector=spec.nodeName=")
-                ) not in self.nodes:
-                    return 403, {}
-                return 200, {"items": [it for it in self.pods if it["spec"]["nodeName"] == name]}
-            case "DELETE", "namespaces", namespace, "pods", name:
-                for pod in self.pods:
-                    if (pod["metadata"]["namespace"], pod["metadata"]["name"]) == (namespace, name):
-                        return (403, {}) if self.delete_pod(pod) else (200, pod)
-        return 404, {}
 
 
 class Joinable:

@@ -11,7 +11,7 @@ import pytest
 from aks_node_agent.cli import invoke
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.gpu import partitioner
-from aks_node_agent.gpu.holders import CHECKPOINT
+from aks_node_agent.gpu.allocations import CHECKPOINT
 from aks_node_agent.mig.layout import MIG_OFF
 from aks_node_agent.mig.per_gpu import parse_node_layout
 from tests.support.machine import with_settings

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -20,10 +20,11 @@ from aks_node_agent.cli.output import (
     show_warning,
 )
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.settings import WhenBusy
 from aks_node_agent.host.machine import Host
 
 if TYPE_CHECKING:
-    from aks_node_agent.node.lifecycle import Request
+    from aks_node_agent.node.lifecycle import Outcome, Request
     from aks_node_agent.node.preview import PlannedChange
 
 CHANGES_FOUND = 2
@@ -98,6 +99,7 @@ Examples:
   aks-node-agent apply payload.json
   aks-node-agent apply --mig-layout MIG3g,MIG2g,MIG2g
   aks-node-agent apply --mig-layout night --mig-config config.yaml
+  aks-node-agent apply --mig-layout 7x1g --force --when-busy evict
   aks-node-agent apply      # finishes a pending change, or repairs drift
   aks-node-agent apply --rollback"""
 )
@@ -106,6 +108,18 @@ Examples:
     "--force",
     is_flag=True,
     help="Go ahead even if running workloads are disrupted. It never takes a busy GPU or slice.",
+)
+@click.option(
+    "--when-busy",
+    type=click.Choice(get_args(WhenBusy)),
+    help="What to do if the layout needs a busy slice: refuse (the default), cordon the node and"
+    " wait for it, or evict its pods too.",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(min=0),
+    metavar="SECONDS",
+    help="How long to wait for busy slices (default 1800). Then exit 184.",
 )
 @json_result_option
 @click.pass_obj
@@ -117,7 +131,7 @@ def apply(host: Host, /, as_json: bool, **given: Any) -> int:
     from aks_node_agent.report.status import Status, read_status
 
     host = replace(host, progress=show_progress)
-    outcome = handle(host, Trigger(Event.APPLY, _request(**given)), show_line)
+    outcome = _apply_and_wait(host, _request(**given))
     status = (read_status(host) or Status()) if outcome.state else None
     if not status or outcome.error != status.error:
         show_failure(Failure(outcome.error, hint=outcome.hint))
@@ -129,12 +143,31 @@ def apply(host: Host, /, as_json: bool, **given: Any) -> int:
     return outcome.exit_code
 
 
+def _apply_and_wait(host: Host, request: "Request") -> "Outcome":
+    """Make the request, and make it again for as long as it waits for busy slices."""
+    from aks_node_agent.node import busy, cordon
+    from aks_node_agent.node.handler import handle
+    from aks_node_agent.node.lifecycle import Event, Trigger
+
+    try:
+        while (outcome := handle(host, Trigger(Event.APPLY, request), show_line)).waiting:
+            if str(outcome.waiting) != str(request.waiting):
+                show_progress(f"waiting: {outcome.waiting}")
+            request = replace(request, waiting=outcome.waiting)
+            host.sleep(busy.PAUSE_SECONDS)
+    except KeyboardInterrupt:
+        cordon.give_up(host)
+        raise
+    return outcome
+
+
 def _request(
     file: str | None,
     mig_layout: str | None,
     mig_config: str | None,
     rollback: bool,
     force: bool = False,
+    **when_busy: Any,
 ) -> "Request":
     from aks_node_agent.node.lifecycle import Request
 
@@ -143,4 +176,4 @@ def _request(
     if file == mig_config == "-":
         raise click.UsageError("Only one of FILE and --mig-config can be standard input.")
     payload, config = read_if_given(file), read_if_given(mig_config)
-    return Request(payload, mig_layout, force, rollback, mig_config=config)
+    return Request(payload, mig_layout, force, rollback, mig_config=config, **when_busy)

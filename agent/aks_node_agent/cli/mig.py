@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -43,6 +43,9 @@ from aks_node_agent.mig.layout import MIG_OFF, Layout, parse_short_name, wanted_
 from aks_node_agent.mig.model import Gpu
 from aks_node_agent.mig.per_gpu import NodeLayout, PerGpuLayout
 from aks_node_agent.mig.planner import MigPlan, plan_for_card
+
+if TYPE_CHECKING:
+    from aks_node_agent.report.cluster import LayoutReason
 
 _COLOURS = {
     **dict.fromkeys(("added", "idle"), "green"),
@@ -271,13 +274,28 @@ def _partition(host: Host, layout: NodeLayout, force: bool, as_json: bool) -> No
         )
     with _interruptible():
         watched = replace(host, progress=show_progress, warn=show_warning)
-        outcome = partitioner.apply(watched, layout)
+        try:
+            outcome = partitioner.apply(watched, layout)
+        except Failure as failure:
+            is_refusal = failure.code in (ExitCode.MIG_LAYOUT, ExitCode.MIG_IN_USE)
+            reason: LayoutReason = "MigLayoutRefused" if is_refusal else "MigLayoutFailed"
+            _post_event(host, reason, f"`mig apply {layout.text}`: {failure.cause}")
+            raise
+    if outcome.plan.changes:
+        _post_event(host, "MigLayoutChanged", f"`mig apply` has put {layout.text} on the GPUs")
     if as_json:
         show_json({"changes": outcome.plan.changes, "gpus": [*map(_in_full, outcome.gpus)]})
         return
     if not outcome.plan.changes:
         show_progress("nothing to change")
     _show_drawing(draw_gpus(outcome.gpus))
+
+
+def _post_event(host: Host, reason: "LayoutReason", message: str) -> None:
+    if records.ACCEPTED.exists(host):  # Else this may be no node, and the import is slow.
+        from aks_node_agent.report.cluster import post_layout_event
+
+        post_layout_event(host, reason, message)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ VARIABLE_PREFIX = "AKS_NODE_AGENT_"
 _LARGEST_NUMBER = 2_000_000  # poll() cannot wait for many more seconds.
 
 Provisioner = Literal["agent", "upstream"]
+MigControl = Literal["payload", "label"]
+WhenBusy = Literal["refuse", "wait", "evict"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Settings:
     """Whether the agent reboots for a pending change of MIG mode, or only reports the need."""
     provisioner: Provisioner = "agent"
     """With `upstream`, AgentBaker provisions a new node. A VM tag overrides this."""
+    mig_control: MigControl = "payload"
+    """With `label`, the Node's label nvidia.com/mig.config sets the layout. A VM tag overrides."""
+    mig_when_busy: Literal["auto", WhenBusy] = "auto"
+    """What a change does about a busy slice. With `auto`, `apply` refuses and the label waits."""
+    mig_busy_timeout: int = 1800
+    """Seconds after which a change that waits for busy slices fails."""
     mig_concurrent: bool = True
     """Whether to partition all GPUs at once. Some drivers slow down under concurrent calls."""
     nvml_timeout: float = 60

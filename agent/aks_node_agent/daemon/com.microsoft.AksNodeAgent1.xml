@@ -18,7 +18,7 @@
     </method>
     <!-- Root only. An empty payload means the stored one.
          Options: mig_layout (s), mig_config (s: the text of a mig-parted file), force (b),
-         rollback (b). -->
+         rollback (b), when_busy (s: refuse, wait or evict), timeout (u: seconds). -->
     <method name="Apply">
       <arg name="payload" type="s" direction="in"/>
       <arg name="options" type="a{sv}" direction="in"/>

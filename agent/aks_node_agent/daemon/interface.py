@@ -4,20 +4,27 @@ import json
 import traceback
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.resources import files
-from typing import Any
+from typing import Any, get_args
 
 from gi.repository import Gio, GLib
 from pydbus.generic import signal
 from pydbus.registration import ObjectRegistration, ObjectWrapper
 
+from aks_node_agent.config.settings import WhenBusy
 from aks_node_agent.daemon.bus import NAME, Submit
 from aks_node_agent.host.clock import Flag
 from aks_node_agent.node.lifecycle import Request
 from aks_node_agent.payload.raw import RawPayload
 from aks_node_agent.report.status import Job, Status, full_json
 
-_OPTIONS = {"mig_layout": str, "mig_config": str, "force": bool, "rollback": bool}
+_OPTIONS = {
+    **dict.fromkeys(("mig_layout", "mig_config", "when_busy"), str),
+    **dict.fromkeys(("force", "rollback"), bool),
+    "timeout": int,
+}
+_KNOWN = "mig_layout (s), mig_config (s), force (b), rollback (b), when_busy (s) and timeout (u)"
 
 # GLib.idle_add would do in place of these two, but PyGObject leaks 100 bytes with each call.
 _queued: deque[Callable[[], object]] = deque()
@@ -93,8 +100,10 @@ class AgentObject:
             raise bus_error("AccessDenied", "Only root may apply a payload.")
         for name, value in options.items():
             if type(value) is not _OPTIONS.get(name):
-                known = "mig_layout (s), mig_config (s), force (b) and rollback (b)"
-                raise bus_error("InvalidArgs", f"The options are {known}.")
+                raise bus_error("InvalidArgs", f"The options are {_KNOWN}.")
+        when_busy, timeout = options.get("when_busy"), options.get("timeout")
+        if when_busy not in (None, *get_args(WhenBusy)):
+            raise bus_error("InvalidArgs", "when_busy is refuse, wait or evict.")
         layout, rollback = options.get("mig_layout") or None, options.get("rollback", False)
         text = options.get("mig_config")
         if rollback and (payload or layout or text):
@@ -102,7 +111,8 @@ class AgentObject:
         config = RawPayload("the D-Bus option mig_config", text.encode()) if text else None
         raw = RawPayload("D-Bus", payload.encode()) if payload else None
         force = options.get("force", False)
-        job = self._submit(Request(raw, layout, force, rollback, mig_config=config))
+        request = Request(raw, layout, force, rollback, mig_config=config)
+        job = self._submit(replace(request, when_busy=when_busy, timeout=timeout))
         if job is None:
             raise bus_error("Busy", "An earlier Apply has not finished.")
         return job

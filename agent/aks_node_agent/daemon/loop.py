@@ -13,7 +13,8 @@ from threading import Thread
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.daemon import service
 from aks_node_agent.daemon.bus import BusService
-from aks_node_agent.engine.events import State
+from aks_node_agent.daemon.label import LabelFollower
+from aks_node_agent.engine.events import Problem, State
 from aks_node_agent.gpu import operator_driver, xid
 from aks_node_agent.host import kernel_log, records
 from aks_node_agent.host.clock import Flag
@@ -21,8 +22,16 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.udev import watch_gpus
+from aks_node_agent.node import busy
 from aks_node_agent.node.handler import handle
-from aks_node_agent.node.lifecycle import Event, Outcome, Request, Trigger, last_outcome_stands
+from aks_node_agent.node.lifecycle import (
+    Event,
+    Outcome,
+    Request,
+    Trigger,
+    Waiting,
+    last_outcome_stands,
+)
 from aks_node_agent.node.state import Next, last_outcome
 from aks_node_agent.payload.sources import WATCHED_PATHS
 from aks_node_agent.report.journal import journal_logger
@@ -53,6 +62,9 @@ class Daemon:
         self._start: Event | None = None
         self._job = read_job(host) or Job(0, finished=True)
         self._request: Request | None = None
+        self._request_due = -math.inf
+        self.label = LabelFollower(replace(self._host, progress=self._log.info), self._wake.set)
+        self._problems: tuple[Problem, ...] = ()
         self._driver_reloaded = False
         self._last: tuple[State | None, Next] = None, Next.IDLE
         self._failures = 0
@@ -72,11 +84,16 @@ class Daemon:
         watch_gpus(self.driver_changed, self.fault_suspected)
         kernel_log.watch(self._host, xid.PREFIX, self.fault_suspected)
         while True:
-            self._wake.clear()
-            if self.work() and self._last[1] is not Next.POLL:
-                _trim_heap()
-            service.feed_watchdog()
-            self._wake.wait(self.pause())
+            self.turn()
+
+    def turn(self) -> None:
+        """Do what is due, and sleep until there may be more."""
+        self._wake.clear()
+        if self.work() and self._last[1] is not Next.POLL:
+            _trim_heap()
+        self.label.keep_watch()
+        service.feed_watchdog()
+        self._wake.wait(self.pause())
 
     def start(self) -> None:
         """Withdraw the old status, so that a `wait` right after the start sees no old result."""
@@ -103,17 +120,32 @@ class Daemon:
         worked = bool(trigger)
         while trigger:
             self._payload_files = self._stat_payload_files()
-            applying = trigger.event is Event.APPLY
-            outcome = self._apply(trigger) if applying else handle(self._host, trigger)
+            outcome = self._handle(trigger)
             self._schedule(trigger, outcome)
             self._schedule_check(trigger, outcome)
             trigger = self._next_trigger() or self._due_check()
-        return worked
+        # What its runs leave to do is found at the next call, as another process's would be.
+        return self.label.work() or worked
+
+    def _handle(self, trigger: Trigger) -> Outcome:
+        if trigger.event is Event.APPLY:
+            outcome = self._apply(trigger)
+        elif trigger.event is Event.CHECK:
+            outcome = handle(replace(self._host, watched_node=self.label.node), trigger)
+        else:
+            outcome = handle(self._host, trigger)
+        is_news = trigger.event is not Event.CHECK or outcome.problems != self._problems
+        if outcome.state and is_news:
+            self._problems = outcome.problems
+            self.label.look_again()
+        return outcome
 
     def pause(self) -> float | None:
         """Return the seconds until there may be work, or None if only an event brings any."""
+        request_due = self._request_due if self._request else math.inf
         pause = min(
-            min(self._due, self._next_check()) - self._host.clock.now(),
+            min(self._due, self._next_check(), request_due, self.label.due)
+            - self._host.clock.now(),
             _FILE_POLLS.get(self._last[1], math.inf),
             service.watchdog_interval() or math.inf,
         )
@@ -124,7 +156,7 @@ class Daemon:
         if start := self._start:
             self._start = None
             return Trigger(start)
-        if self._request:
+        if self._request and self._host.clock.now() >= self._request_due:
             return Trigger(Event.APPLY, self._request)
         if self._driver_reloaded:
             self._driver_reloaded = False
@@ -190,12 +222,24 @@ class Daemon:
         except Failure as failure:  # Another run has kept the lock.
             outcome = Outcome.of(None, failure)
         finally:
-            if not outcome.state:
-                self._log.warning(f"Apply refused: {outcome.error}", exit_code=outcome.exit_code)
-            self._show_status()
-            self._request = None
-            self._show_job(Job(self._job.job, True, outcome.exit_code, outcome.error, outcome.hint))
+            if outcome.waiting:
+                self._put_off(trigger.request, outcome.waiting)
+            else:
+                self._end_job(outcome)
         return outcome
+
+    def _put_off(self, request: Request, waiting: Waiting) -> None:
+        if str(waiting) != str(request.waiting):
+            self._log.info(f"Apply waits: {waiting}")
+        self._request = replace(request, waiting=waiting)
+        self._request_due = self._host.clock.now() + busy.PAUSE_SECONDS
+
+    def _end_job(self, outcome: Outcome) -> None:
+        if not outcome.state:
+            self._log.warning(f"Apply refused: {outcome.error}", exit_code=outcome.exit_code)
+        self._show_status()
+        self._request = None
+        self._show_job(Job(self._job.job, True, outcome.exit_code, outcome.error, outcome.hint))
 
     def _show_job(self, job: Job) -> None:
         with contextlib.suppress(OSError):

@@ -26,6 +26,8 @@ class Change:
     """If True, the change is logged but is too brief to show as the node's activity."""
     blocker: Failure | None = None
     """Why the change cannot be made now. A preview shows the change all the same."""
+    needs_cordon: bool = False
+    """True if the change removes a device that the scheduler could give to a pod meanwhile."""
 
 
 @dataclass(frozen=True)

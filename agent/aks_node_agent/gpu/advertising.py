@@ -57,6 +57,15 @@ def difference(
     return f"the Node offers {counts or 'no GPU'}, and {problem}"
 
 
+def unoffered(node: Node, gpus: Sequence[Gpu], strategy: str, *, managed: bool) -> str:
+    """Return the `difference` for whichever device plugin runs here, or "" if none does."""
+    host = node.server.host
+    # A plugin's pod that was deleted for the change may not have been replaced yet.
+    expected = managed or _plugin_namespaces(host)
+    runs = expected or plugin_pods.find(node, [plugin_pods.DEVICE_PLUGIN])
+    return difference(host, node.read() or {}, gpus, strategy, needs_plugin=bool(runs))
+
+
 def gpu_resources(node: dict[str, Any]) -> dict[str, int]:
     """Return a Node's allocatable GPU resources. kubelet keeps a name at 0 when its plugin ends."""
     return {
@@ -100,8 +109,7 @@ def announce_change(host: Host) -> None:
 
 def confirm_change(host: Host, gpus: Callable[[], Sequence[Gpu]], strategy: str = "") -> None:
     """Wait for the Node to show an announced change, if there is one. Warn if it does not."""
-    namespaces = records.MIG_UNCONFIRMED.load(host, lambda it: list(it["plugin_namespaces"]))
-    if namespaces is None:
+    if (namespaces := _plugin_namespaces(host)) is None:
         return
     managed = Systemd(host).state(units.DEVICE_PLUGIN).active != "inactive"
     window = host.quiet.within(host.time_left - _SECONDS_KEPT_FOR_THE_RUN)
@@ -116,6 +124,11 @@ def confirm_change(host: Host, gpus: Callable[[], Sequence[Gpu]], strategy: str 
             plugin += f"'s pod on this node, in the namespace {namespaces[0]}"
         host.warn(f"the GPUs have changed, but {error}; check the log of {plugin}, and restart it")
     records.MIG_UNCONFIRMED.remove(host)
+
+
+def _plugin_namespaces(host: Host) -> list[str] | None:
+    """Return those of the plugin's pods at an announced change, or None if there is no change."""
+    return records.MIG_UNCONFIRMED.load(host, lambda it: list(it["plugin_namespaces"]))
 
 
 def _restart(node: Node, pod: plugin_pods.PluginPod) -> None:

@@ -9,7 +9,7 @@ from aks_node_agent.gpu import partitioner
 from aks_node_agent.gpu.hardware import is_loaded
 from aks_node_agent.gpu.holders import registered_devices
 from aks_node_agent.gpu.nvml.errors import NvmlError
-from aks_node_agent.host.kubernetes import Node
+from aks_node_agent.host.kubernetes import Node, is_cordoned_by_agent
 from aks_node_agent.host.machine import Host
 from aks_node_agent.mig.model import GpuInUse, all_holders, describe_holders
 
@@ -30,10 +30,11 @@ def describe_withdrawal(host: Host, names: Iterable[str]) -> str:
 
 
 def _is_drained(host: Host) -> bool:
-    """Return True if the node is known to be cordoned, with no GPU in use."""
+    """Return True if the node is known to be cordoned by someone else, with no GPU in use."""
     try:
         node = Node.of(host.within(_API_SECONDS))
-        if not (node and (node.read() or {}).get("spec", {}).get("unschedulable")):
+        found = (node.read() if node else None) or {}
+        if not found.get("spec", {}).get("unschedulable") or is_cordoned_by_agent(found):
             return False
         survey = partitioner.survey(host)
     except (Failure, OSError):

@@ -96,7 +96,7 @@ def _from_text(written: NodeLayout, gpus: ListGpus, in_force: NodeLayout | None)
     if isinstance(written, Layout):
         return written
     refuse_absent_gpus(written, len(present := gpus()))
-    return _for_node(written.layouts, present, in_force)
+    return layout_for_node(written.layouts, present, in_force)
 
 
 def _from_file(
@@ -120,7 +120,7 @@ def _from_file(
     absent = {index for entry in meant for index in entry.devices or () if index >= len(gpus)}
     warnings = [f"{path}: this node has no {name_gpus(sorted(absent))}"] if absent else []
     origin = f"{_shown(name)} in {file.source}"
-    return ResolvedLayout(_for_node(layouts, gpus, in_force), origin, tuple(warnings))
+    return ResolvedLayout(layout_for_node(layouts, gpus, in_force), origin, tuple(warnings))
 
 
 def _layout_of(entry: Entry) -> Layout:
@@ -151,7 +151,7 @@ def _from_standard_name(
     if layouts := {i: offer[name.lower()] for i, offer in offers.items() if name.lower() in offer}:
         lacking = [index for index in offers if index not in layouts]
         warnings = [f"{name} does not exist on {name_gpus(lacking)}"] if lacking else []
-        return ResolvedLayout(_for_node(layouts, present, in_force), origin, tuple(warnings))
+        return ResolvedLayout(layout_for_node(layouts, present, in_force), origin, tuple(warnings))
     known = [each for file in files for each in file.trees]
     known += [standard_names.DISABLED, *(each for offer in offers.values() for each in offer)]
     guess = closest(name, known[:_NAMES_LISTED])
@@ -161,7 +161,7 @@ def _from_standard_name(
     )
 
 
-def _for_node(
+def layout_for_node(
     named: Mapping[int, Layout], gpus: Sequence[Gpu], in_force: NodeLayout | None
 ) -> NodeLayout:
     """Check each GPU's layout. Return one list for all of them if they are to be alike."""

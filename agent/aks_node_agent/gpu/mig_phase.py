@@ -256,4 +256,5 @@ def _partition_change(
         lambda: "\n".join([*plan.describe(), *counts, *reboot]),
         disruption=describe_withdrawal(host, lost),
         blocker=plan.blocker,
+        needs_cordon=any(each.removes_devices for each in plan.gpus),
     )

@@ -1,16 +1,20 @@
-"""Finds this node's pods that list the GPUs only at their start, and so miss a new layout."""
+"""Finds this node's pods that run NVIDIA's device plugin and its neighbours."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from aks_node_agent.config.failure import Failure
-from aks_node_agent.host.kubernetes import Node
+from aks_node_agent.host.kubernetes import Node, is_daemon_set_pod
 from aks_node_agent.host.machine import Host
 
 DEVICE_PLUGIN = "nvidia-device-plugin"
+MIG_MANAGER = "nvidia-mig-manager"
 _FEATURE_DISCOVERY = "gpu-feature-discovery"
 _DRA_DRIVER = "gpu-kubelet-plugin"
+_DEVICE_LISTERS = (DEVICE_PLUGIN, _FEATURE_DISCOVERY, _DRA_DRIVER)
+"""These list the GPUs only at their start, and so miss a new layout."""
 _PLUGIN_IMAGE = re.compile(r"(^|/)nvidia/k8s-device-plugin([:@]|$)")
 _VERSION_TAG = re.compile(r":v?(\d+\.\d+\.\d+)[^/]*$")
 _API_SECONDS = 3
@@ -29,18 +33,17 @@ class PluginPod:
         return f"pod {self.namespace}/{self.name}"
 
 
-def find(node: Node) -> list[PluginPod]:
+def find(node: Node, wanted: Collection[str] = _DEVICE_LISTERS) -> list[PluginPod]:
     found = []
     for pod in node.pods():
         metadata = pod["metadata"]
         if pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
             continue
-        owners = [owner["kind"] for owner in metadata.get("ownerReferences", ())]
         programs = {_program_in(each): each.get("image", "") for each in pod["spec"]["containers"]}
-        for program in (DEVICE_PLUGIN, _FEATURE_DISCOVERY, _DRA_DRIVER):
+        for program in wanted:
             if program in programs:
                 names = metadata["namespace"], metadata["name"]
-                found.append(PluginPod(*names, program, programs[program], "DaemonSet" in owners))
+                found.append(PluginPod(*names, program, programs[program], is_daemon_set_pod(pod)))
                 break
     return found
 
@@ -61,9 +64,11 @@ def _program_in(container: dict[str, Any]) -> str:
     command = container.get("command") or [""]
     # NVIDIA's manifests name the container after the program, also where a script starts it.
     for name in (command[0].rpartition("/")[2], container["name"].removesuffix("-ctr")):
-        if name in (DEVICE_PLUGIN, _FEATURE_DISCOVERY, _DRA_DRIVER):
+        if name in (*_DEVICE_LISTERS, MIG_MANAGER):
             return str(name)
     if container["name"] == "gpus" and _DRA_DRIVER in " ".join(container.get("args", ())).split():
         return _DRA_DRIVER
+    if "/k8s-mig-manager" in container.get("image", ""):
+        return MIG_MANAGER
     runs_entry_point = not command[0] and _PLUGIN_IMAGE.search(container.get("image", ""))
     return DEVICE_PLUGIN if runs_entry_point else ""

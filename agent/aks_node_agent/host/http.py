@@ -77,6 +77,7 @@ def request(
     *,
     direct: bool = False,
     body_seconds: float = _ANSWER_SECONDS,
+    silence_seconds: float = _SILENCE_SECONDS,
     **options: Any,
 ) -> Iterator["requests.Response"]:
     """Send one request and yield the response, whatever its status. `options` go to `requests`.
@@ -93,7 +94,8 @@ def request(
         options["verify"] = str(host.files.path(distro_of(host).trust_bundle))
     elif not options["verify"]:
         urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-    options |= {"proxies": {"all": proxy} if proxy else {}, "timeout": host.limit(_SILENCE_SECONDS)}
+    options["proxies"] = {"all": proxy} if proxy else {}
+    options["timeout"] = host.limit(_SILENCE_SECONDS), host.limit(silence_seconds)
     adapter = ClosableAdapter()
     with requests.Session() as session, host.cancellation.interrupting(adapter.hang_up):
         session.mount("http://", adapter)

@@ -4,22 +4,30 @@ import base64
 import contextlib
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
 from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.text import excerpt
 from aks_node_agent.host import http, records
 from aks_node_agent.host.machine import Host
 
 KUBECONFIG = records.KUBECONFIG.name
 KUBELET_DEFAULTS = "/etc/default/kubelet"
 _COMPONENT = "aks-node-agent"
+_TRIES_AT_CONFLICT = 5
+CORDON_ANNOTATION = "aks-node-agent/cordoned"
+"""It is set and removed in the same request as the agent's cordon."""
 
 
 class CredentialRefused(Failure):
     """The API server does not accept the credential, or does not let it do this."""
+
+
+class Conflict(Failure):
+    """The object has changed since it was read."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +68,43 @@ class ApiServer:
             with contextlib.suppress(ValueError):
                 if status in (200, 201, 202):
                     return response.json()
+        raise self._failure(status, method, path)
+
+    def refusal(self, method: str, path: str, body: object) -> str:
+        """Send a request, and return the API server's reason if it refuses. 404 is no refusal."""
+        with self._request(method, path, body) as response:
+            if response.ok or response.status_code == 404:
+                return ""
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                answer = response.json()
+                causes = (answer.get("details") or {}).get("causes") or [answer]
+                return excerpt(causes[0]["message"])
+            return f"HTTP {response.status_code}"
+
+    @contextlib.contextmanager
+    def stream(self, path: str, seconds: float) -> Iterator[Any]:
+        """Yield the response to a GET request whose body may take, or be silent for, so long."""
+        with self._request("GET", path, body_seconds=seconds, silence_seconds=seconds) as response:
+            if response.status_code != 200:
+                raise self._failure(response.status_code, "GET", path)
+            yield response
+
+    def _failure(self, status: int, method: str, path: str) -> Failure:
         exchange = f"HTTP {status} for {method} {path}"
         if status in (401, 403):
             cause = f"the API server {self.name} refuses kubelet's credential: {exchange}"
-            raise CredentialRefused(cause, transient=True)
-        raise Failure(f"the API server {self.name} answered {exchange}", transient=True)
+            return CredentialRefused(cause, transient=True)
+        kind = Conflict if status == 409 else Failure
+        return kind(f"the API server {self.name} answered {exchange}", transient=True)
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, path: str, body: object = None, content_type: str = "application/json"
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = "application/json",
+        **options: Any,
     ) -> Iterator[Any]:
         headers = {"Content-Type": content_type, "User-Agent": _COMPONENT}
         if token := self.fields.get("token"):
@@ -78,7 +114,8 @@ class ApiServer:
                 self._file(name, opened)
                 for name in ("certificate-authority", "client-certificate", "client-key")
             )
-            options: dict[str, Any] = {"verify": authority} if authority else {}
+            if authority:
+                options["verify"] = authority
             if certificate:
                 options["cert"] = (certificate, key)
             url = self.fields["server"] + path
@@ -116,7 +153,8 @@ class Node:
         return cls(server, name.lower()) if server else None
 
     def read(self) -> dict[str, Any] | None:
-        node: dict[str, Any] | None = self.server.call("GET", f"/api/v1/nodes/{self.name}")
+        path = f"/api/v1/nodes/{self.name}"
+        node: dict[str, Any] | None = self.server.host.watched_node or self.server.call("GET", path)
         return node
 
     def registered(self) -> bool:
@@ -131,8 +169,30 @@ class Node:
 
     def patch_metadata(self, **fields: Mapping[str, str | None]) -> None:
         """Set these `labels` or `annotations`, and remove those whose value is None."""
-        body, merge = {"metadata": fields}, "application/merge-patch+json"
-        if self.server.call("PATCH", f"/api/v1/nodes/{self.name}", body, merge) is None:
+        self._patch({"metadata": fields})
+
+    def update(self, patch_for: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
+        """Send the patch for the Node as it is now, unless it is empty. Return True if it is sent.
+
+        If the Node changes in between, it is read again.
+        """
+        for tries_left in reversed(range(_TRIES_AT_CONFLICT)):
+            found = self.server.call("GET", f"/api/v1/nodes/{self.name}")
+            if not (patch := found and patch_for(found)):
+                break
+            version = {"resourceVersion": found["metadata"]["resourceVersion"]}
+            try:
+                self._patch({**patch, "metadata": patch.get("metadata", {}) | version})
+            except Conflict:
+                if not tries_left:
+                    raise
+            else:
+                return True
+        return False
+
+    def _patch(self, body: Mapping[str, object]) -> None:
+        path, merge = f"/api/v1/nodes/{self.name}", "application/merge-patch+json"
+        if self.server.call("PATCH", path, body, merge) is None:
             raise Failure(f"the node {self.name} is not registered", transient=True)
 
     def pods(self) -> list[dict[str, Any]]:
@@ -143,6 +203,19 @@ class Node:
     def delete_pod(self, namespace: str, name: str) -> None:
         """Ask for a graceful deletion. A pod that has gone already is no error."""
         self.server.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}")
+
+    def evict(self, pod: dict[str, Any]) -> str:
+        """Ask for a pod's eviction. Return why it is refused, as by a disruption budget, or ""."""
+        namespace, name, uid = (pod["metadata"][key] for key in ("namespace", "name", "uid"))
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": namespace, "name": name},
+            # A StatefulSet's next pod has the same name.
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction"
+        return self.server.refusal("POST", path, eviction)
 
     def post_event(self, reason: str, message: str, *, warning: bool = True) -> None:
         now = timestamp()
@@ -165,6 +238,14 @@ def is_of_this_boot(host: Host, node: dict[str, Any] | None) -> bool:
     """Return True if the Node has this boot's ID. An earlier boot or VM may have left one."""
     info = (node or {}).get("status", {}).get("nodeInfo", {})
     return bool(info.get("bootID") == _kernel(host, "random/boot_id"))
+
+
+def is_cordoned_by_agent(node: dict[str, Any]) -> bool:
+    return CORDON_ANNOTATION in node.get("metadata", {}).get("annotations", {})
+
+
+def is_daemon_set_pod(pod: dict[str, Any]) -> bool:
+    return any(it["kind"] == "DaemonSet" for it in pod["metadata"].get("ownerReferences", ()))
 
 
 def kubeconfig_fields(host: Host, path: str) -> dict[str, str]:

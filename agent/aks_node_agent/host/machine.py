@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aks_node_agent.config.failure import Failure
 from aks_node_agent.config.settings import Settings
@@ -51,6 +51,8 @@ class Host:
     """The callback that warns the operator of a problem that does not stop the work."""
     nvml_pool: "NvmlPool | None" = None
     """The pool that lets a whole run share one NVML child process."""
+    watched_node: dict[str, Any] | None = field(default=None, repr=False)
+    """The Node as the daemon's watch has it, which saves a health check its requests."""
 
     @property
     def files(self) -> Files:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
@@ -65,6 +65,8 @@ class Instance(Placement):
     pids: tuple[int, ...] = ()
     holders: tuple[str, ...] = ()
     """Descriptions of the processes and pods that use the instance."""
+    pods: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The pod's UID for each holder that is a pod or runs in one."""
 
     @property
     def placement(self) -> Placement:
@@ -110,6 +112,7 @@ class Gpu:
     pids: tuple[int, ...] = ()
     """Processes on the GPU itself rather than on an instance."""
     holders: tuple[str, ...] = ()
+    pods: Mapping[str, str] = field(default_factory=dict, compare=False)
     minor: int | None = None
     """The number in the name of its device file, which need not be the index."""
     virtual: bool = False
@@ -150,6 +153,8 @@ class Holder:
     gpu: int
     instance: Instance | None
     name: str
+    pod: str = ""
+    """The UID of the pod that it is or runs in."""
 
     def as_json(self) -> dict[str, object]:
         instance = self.instance.as_json() if self.instance else None
@@ -171,8 +176,13 @@ class GpuInUse(Failure):
 
 def holders_of(gpu: Gpu, instances: Iterable[Instance], *, whole: bool = False) -> list[Holder]:
     """Return the holders of these instances, and with `whole` those of the GPU itself."""
-    holders = [Holder(gpu.index, each, name) for each in instances for name in each.holders]
-    return holders + [Holder(gpu.index, None, name) for name in gpu.holders if whole]
+    devices: list[tuple[Instance | None, Instance | Gpu]]
+    devices = [*((each, each) for each in instances), *[(None, gpu)] * whole]
+    return [
+        Holder(gpu.index, instance, name, device.pods.get(name, ""))
+        for instance, device in devices
+        for name in device.holders
+    ]
 
 
 def all_holders(gpus: Iterable[Gpu]) -> list[Holder]:

@@ -71,6 +71,10 @@ class GpuPlan:
         return self.changes_mode or bool(self.removed or self.repaired or self.added)
 
     @property
+    def removes_devices(self) -> bool:
+        return self.gpu.mig_enabled != self.mig_enabled or bool(self.removed or self.repaired)
+
+    @property
     def conflicts(self) -> list[Holder]:
         """Return the holders whose instance or GPU the change would take away."""
         whole = self.gpu.mig_enabled != self.mig_enabled

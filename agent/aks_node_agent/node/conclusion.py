@@ -1,16 +1,21 @@
 """Reports an outcome: in the status, to the cluster and, after a run, to the platform."""
 
 import contextlib
+from dataclasses import replace
 
 from aks_node_agent.config.failure import ExitCode, Failure, as_failure
 from aks_node_agent.config.model.node import NodeConfig
-from aks_node_agent.engine.events import StateReached, WarningEnded
+from aks_node_agent.engine.events import LayoutInForce, StateReached, WarningEnded
+from aks_node_agent.gpu import intent
 from aks_node_agent.host import records
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.machine import Host
 from aks_node_agent.node.bundle import leave_failure_bundle
 from aks_node_agent.node.drift import claim_drift
 from aks_node_agent.node.health_record import HealthRecord
 from aks_node_agent.node.lifecycle import Outcome, Store, unsaved
-from aks_node_agent.node.run import host_for, time_for_report
+from aks_node_agent.node.payloads import StoredPayload
+from aks_node_agent.node.run import host_for, time_for_report, with_proxy
 from aks_node_agent.node.state import Next, NodeState
 from aks_node_agent.report import history, platform
 from aks_node_agent.report.cluster import CONDITION, tell_cluster
@@ -23,6 +28,36 @@ _BUNDLE_SHARE = 1 / 8
 _COLLECTOR_SHARE = 0.75
 _REPAIRS_IT = "; `aks-node-agent apply` repairs it"
 _UNTOLD = f"could not set the Node's condition {CONDITION}: "
+
+
+class HeldWarnings:
+    """A refusal must not change the status, and a run starts a new one, so warnings wait here."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.texts: list[str] = []
+        self.host = replace(reporter.host.quiet, warn=self.texts.append)
+
+    def api_host(self, payload: StoredPayload) -> Host:
+        """Return a host that reaches the API server, and logs its progress outside the status."""
+        return with_proxy(replace(self.host, progress=self._reporter.log_progress), payload.config)
+
+    def show(self) -> None:
+        while self.texts:
+            self._reporter.host.warn(self.texts.pop(0))
+
+    def log(self) -> None:
+        for text in self.texts:
+            self._reporter.log_warning(text)
+
+
+def report_layout(reporter: Reporter, accepted: StoredPayload | None) -> None:
+    if accepted and (
+        layout := intent.layout(accepted.config, Facts(reporter.host, accepted.instance))
+    ):
+        reporter.emit(LayoutInForce(layout.text, accepted.layout_source))
+    else:
+        reporter.emit(LayoutInForce("", ""))
 
 
 def report_state(reporter: Reporter, node: NodeState, outcome: Outcome) -> None:
@@ -44,6 +79,15 @@ def report_edits(reporter: Reporter) -> None:
         reporter.host.warn(text)
 
 
+def show_standing_warning(reporter: Reporter, start: str, rest: str) -> None:
+    """Replace the warnings that begin with `start` by one that goes on with `rest`, or by none."""
+    for text in [it for it in reporter.status.warnings if it.startswith(start)]:
+        if text != reporter.redact(start + rest):
+            reporter.emit(WarningEnded(text))
+    if rest:
+        reporter.host.warn(start + rest)
+
+
 def report_metrics(reporter: Reporter) -> None:
     health = HealthRecord.load(host := reporter.host.quiet)
     try:
@@ -60,8 +104,7 @@ def _tell_cluster(reporter: Reporter, config: NodeConfig, is_news: bool) -> None
         if is_news and not reporter.status.problems:  # Else the problem is likely the same one.
             reporter.host.warn(_UNTOLD + failure.cause)
     else:
-        for text in [it for it in reporter.status.warnings if it.startswith(_UNTOLD)]:
-            reporter.emit(WarningEnded(text))
+        show_standing_warning(reporter, _UNTOLD, "")
 
 
 def report_run(

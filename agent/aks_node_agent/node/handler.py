@@ -2,24 +2,29 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from aks_node_agent.config.failure import ExitCode, Failure, as_failure
 from aks_node_agent.config.model.node import NodeConfig
-from aks_node_agent.engine.events import LayoutInForce, RunStarted
-from aks_node_agent.gpu import intent
+from aks_node_agent.gpu import mig_label
 from aks_node_agent.gpu.units import is_restarting_services
 from aks_node_agent.host import records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
-from aks_node_agent.node import agentbaker, lifecycle, payloads, reboot
-from aks_node_agent.node.conclusion import report_edits, report_metrics, report_run, report_state
+from aks_node_agent.node import agentbaker, cordon, lifecycle, payloads, reboot
+from aks_node_agent.node.conclusion import (
+    HeldWarnings,
+    report_edits,
+    report_layout,
+    report_metrics,
+    report_run,
+    report_state,
+)
 from aks_node_agent.node.drift import recover_ledger
 from aks_node_agent.node.health import Scope, check_health
-from aks_node_agent.node.health_record import note_gpus
+from aks_node_agent.node.layout_events import LayoutEvent, layout_events
 from aks_node_agent.node.lifecycle import (
     Action,
     Attempt,
@@ -31,20 +36,17 @@ from aks_node_agent.node.lifecycle import (
     Trigger,
 )
 from aks_node_agent.node.payloads import StoredPayload
-from aks_node_agent.node.preview import gate
 from aks_node_agent.node.repair import repair
-from aks_node_agent.node.request import chosen_payload, find_payload, validated
+from aks_node_agent.node.request import chosen_payload, find_payload
 from aks_node_agent.node.reset import forget_captured_vm
-from aks_node_agent.node.run import Run, wait_for_cloud_init
+from aks_node_agent.node.runner import Kind, Runner
 from aks_node_agent.node.state import Next, NodeState, claim_vm, has_result, is_ours, save_outcome
-from aks_node_agent.phases.order import PHASES
 from aks_node_agent.report import history, platform
+from aks_node_agent.report.cluster import post_layout_event
 from aks_node_agent.report.reporter import Reporter, Watcher
 
 _APPLY_LOCK_TIMEOUT = 1200
 _POLL_SECONDS = 0.1
-_SUCCESSES = (Ending.DONE, Ending.UNREGISTERED, Ending.AWAITING_DRIVER)
-_HARDWARE = ("GpuLost", "DriverMismatch", "FabricDown")
 
 
 def handle(host: Host, trigger: Trigger, watcher: Watcher | None = None) -> Outcome:
@@ -107,26 +109,28 @@ class _Handler:
         self._reporter, self._trigger, self._host = reporter, trigger, reporter.host
         self._node = NodeState()
         self._action = Action.NOTHING
-        # It is set from the start of a run until its payload has been accepted.
-        self._restore_payloads: Callable[[], None] | None = None
-        # A refusal must not change the status, and a run starts a new one, so warnings wait here.
-        self._warnings: list[str] = []
-        self._quiet = replace(reporter.host.quiet, warn=self._warnings.append)
+        self._held = HeldWarnings(reporter)
+        self._quiet = self._held.host
+        self._runner = Runner(reporter, trigger, self._held)
 
     def handle(self) -> Outcome:
         try:
             with as_failure():
-                attempt = self._attempt()
+                attempt = self._runner.policy.with_waiting(self._attempt(), self._node)
                 outcome = self._settle(attempt)
+                events = layout_events(self._reporter, self._node, self._trigger, attempt, outcome)
                 if outcome.store is Store.ROLL_BACK:
-                    return self._roll_back(outcome)
-                return self._commit(attempt, outcome)
+                    outcome = self._roll_back(outcome, attempt)
+                else:
+                    outcome = self._commit(attempt, outcome)
+                self._tell_of_layout(events, attempt)
+                return replace(outcome, waiting=attempt.waiting)
         except Failure as failure:  # Even a bug in the reporting must not end the daemon.
             outcome = lifecycle.unsaved(Outcome(), failure)
             report_state(self._reporter, NodeState(), outcome)
             return outcome
         except KeyboardInterrupt:
-            if self._restore_payloads:
+            if self._runner.restore_payloads:
                 changed = "; ".join(self._reporter.status.changes) or "nothing"
                 cause = (
                     f"interrupted; the stored payloads are as before. Already changed: {changed}"
@@ -165,7 +169,7 @@ class _Handler:
         self._node = node = NodeState.load(self._quiet)
         payloads.learn_secrets(self._reporter.redact, node.accepted, node.candidate)
         if node.loss:
-            self._warnings.append(node.loss.cause)
+            self._held.texts.append(node.loss.cause)
 
     def _prepare(self) -> bool:
         """Carry out an action that comes before another decision. Return False for any other."""
@@ -211,18 +215,21 @@ class _Handler:
             case _ if request.error:
                 return Attempt(Ending.REFUSED, request.error)
             case _:
-                return self._gated_run(chosen_payload(self._quiet, node, request, self._action))
+                payload = chosen_payload(self._quiet, node, request, self._action)
+                # The daemon does not judge again what an earlier run, or release, has validated.
+                is_new = self._action is Action.RUN_FOUND or node.candidate_awaits_imds
+                return self._runner.gated_run(node, payload, is_new=is_new)
         return Attempt()
 
     def _check(self, accepted: StoredPayload) -> Attempt:
         host, status = self._host, self._reporter.status
-        self._show_warnings()
+        self._held.show()
         claim_vm(host)
         recover_ledger(host, accepted)
         if all(it.state == "pending" for it in status.phases) and (last := history.last_run(host)):
             status.phases, status.source = last.phases, last.source
         report_edits(self._reporter)
-        self._show_layout(accepted)
+        report_layout(self._reporter, accepted)
         node, event = self._node, self._trigger.event
         starting, waiting = event in (Event.START, Event.RESTART), node.run_problem
         scope = Scope(
@@ -232,86 +239,16 @@ class _Handler:
         )
         return check_health(host, self._reporter.emit, accepted, scope)
 
-    def _with_health(self, attempt: Attempt, payload: StoredPayload) -> Attempt:
-        """Check the node after a run that has met a fault, or may have repaired one."""
-        note_gpus(self._host)
-        has_failed = attempt.ending is Ending.FAULT
-        if not (has_failed or (self._node.faults and attempt.ending in _SUCCESSES)):
-            return attempt
-        scope = Scope(layout=not has_failed)
-        faults = check_health(self._host, self._reporter.emit, payload, scope).faults or ()
-        if has_failed and any(fault.reason in _HARDWARE for fault in faults):
-            return Attempt(payload=payload, faults=faults)  # They say what the run has met.
-        return replace(attempt, faults=faults)
-
-    def _gated_run(self, payload: StoredPayload) -> Attempt:
-        node, host = self._node, self._quiet
-        force = self._trigger.request.force or node.forced == payload.digest
-        # The daemon does not judge again what an earlier run, or release, has validated.
-        is_new = self._action is Action.RUN_FOUND or node.candidate_awaits_imds
-        try:
-            with as_failure():
-                wait_for_cloud_init(host)
-                if self._trigger.has_caller or is_new:
-                    payload = validated(host, node, payload, self._reporter.redact)
-                if node.accepted:
-                    recover_ledger(host, node.accepted)
-                ungated = gate(host, node, payload, force=force)
-        except Failure as failure:
-            return Attempt(Ending.REFUSED, failure, payload)
-        return self._run(payload, force, self._reporter.seconds, ungated)
-
-    def _run(
-        self, payload: StoredPayload, force: bool, spent: float, ungated: Collection[str] = ()
-    ) -> Attempt:
-        host, reporter = self._host, self._reporter
-        self._warnings[:0] = payload.warnings
-        self._restore_payloads = self._restore_payloads or payloads.snapshot(host)
-        self._announce(payload.raw.source)
-        try:
-            with as_failure():
-                for text in agentbaker.hotfix_warnings(host, payload.config):
-                    host.warn(text)
-                self._record_start(payload, force)
-                tolerate = lifecycle.success_was_reported(self._node, payload)
-                run = Run(
-                    host,
-                    reporter.emit,
-                    payload,
-                    first_provisioning=lifecycle.is_first_provisioning(self._node),
-                    tolerate_gpu_faults=tolerate,
-                    spent=spent,
-                    ungated=ungated,
-                )
-                return self._with_health(run.converge(), payload)
-        except Failure as failure:
-            return Attempt(Ending.FAILED, failure, payload)
-
-    def _record_start(self, payload: StoredPayload, force: bool) -> None:
-        """Save the run, so that the next start finishes it after a kill."""
-        host, node = self._host, self._node
-        claim_vm(host)
-        if not (node.loss or node.accepted) or node.holds_pre_provision:
-            records.TIMELINE.remove(host)
-        if force:  # First, or a kill could leave a candidate that the gate refuses.
-            records.UNFINISHED.save(host, {"forced": payload.digest})
-        if node.accepted and payload not in (node.accepted, node.candidate):
-            reboot.forget_reboots(host)
-        if payload == node.accepted:
-            records.CANDIDATE.remove(host)
-        else:
-            payloads.save_candidate(host, payload)
-        if not force and (node.forced or not node.unfinished):
-            records.UNFINISHED.save(host, {})
-
-    def _roll_back(self, failed: Outcome) -> Outcome:
+    def _roll_back(self, failed: Outcome, change: Attempt) -> Outcome:
         """Run the accepted payload again, with a deadline of its own and past the gate."""
         assert self._node.accepted
         accepted = self._node.accepted
         cause = f"the change was rolled back (exit code {failed.exit_code}): {failed.error}"
-        self._warnings.append(cause)
+        self._held.texts.append(cause)
         self._node = replace(self._node, unfinished=True)
-        attempt = self._run(accepted, force=True, spent=0)
+        attempt = self._runner.run(
+            self._node, accepted, Kind(force=True, only_layout=change.only_layout), spent=0
+        )
         restored = self._commit(attempt, self._settle(attempt))
         after = replace(failed, state=restored.state, next=restored.next, error=cause)
         return replace(after, problems=restored.problems)
@@ -329,55 +266,50 @@ class _Handler:
         payload = attempt.payload
         match outcome.report:
             case Report.NONE:
-                for text in self._warnings:
-                    self._reporter.log_warning(text)
+                self._held.log()
             case Report.STATUS:
-                self._show_warnings()
+                self._held.show()
                 report_state(self._reporter, self._node, outcome)
             case Report.PLATFORM if payload and attempt.ending is not Ending.REFUSED:
                 outcome = report_run(self._reporter, self._node, outcome, payload.config)
             case Report.PLATFORM:
-                self._announce(payload.raw.source if payload else self._trigger.request.source)
+                self._runner.announce(
+                    self._node, payload.raw.source if payload else self._trigger.request.source
+                )
                 outcome = report_run(self._reporter, self._node, outcome, NodeConfig())
         if outcome.next is Next.REBOOT and self._trigger.event is Event.PLATFORM:
             _start_daemon(self._host)  # The caller must be heard first, so the daemon reboots.
         return outcome
+
+    def _tell_of_layout(self, events: list[LayoutEvent], attempt: Attempt) -> None:
+        """Post the Events, and lift the cordon unless the change still waits."""
+        payload, request = self._node.accepted or attempt.payload, self._trigger.request
+        if not (payload and (events or records.CORDON.exists(self._host))):
+            return
+        host = self._held.api_host(payload)
+        for reason, message in events:
+            post_layout_event(host, reason, self._reporter.redact(message))
+        if attempt.waiting:
+            cordon.keep(host)
+        else:
+            in_control = mig_label.is_in_control(Facts(host, payload.instance))
+            has_waited = bool(request.waiting and not request.label)
+            cordon.lift(host, label_in_control=in_control, has_waited=has_waited)
 
     def _store(self, outcome: Outcome, payload: StoredPayload | None) -> None:
         if outcome.report is Report.PLATFORM:
             claim_vm(self._host)
         match outcome.store:
             case Store.PROMOTE:
-                self._restore_payloads = None
+                self._runner.restore_payloads = None
                 payloads.promote(self._host)
-                self._show_layout(payload)
+                report_layout(self._reporter, payload)
             case Store.SAVE if payload:
                 payloads.save_candidate(self._host, payload)
             case Store.DROP:
                 records.CANDIDATE.remove(self._host)
-            case Store.RESTORE if self._restore_payloads:
-                self._restore_payloads()
-
-    def _announce(self, source: str) -> None:
-        with contextlib.suppress(OSError):
-            records.LAST_OUTCOME.remove(self._host)
-        self._reporter.emit(RunStarted(source, tuple(phase.name for phase in PHASES)))
-        if self._node.accepted:  # Not at a first boot, where every import counts.
-            report_metrics(self._reporter)
-            self._show_layout(self._node.accepted)
-        self._show_warnings()
-
-    def _show_layout(self, accepted: StoredPayload | None) -> None:
-        if accepted and (
-            layout := intent.layout(accepted.config, Facts(self._host, accepted.instance))
-        ):
-            self._reporter.emit(LayoutInForce(layout.text, accepted.layout_source))
-        else:
-            self._reporter.emit(LayoutInForce("", ""))
-
-    def _show_warnings(self) -> None:
-        while self._warnings:
-            self._host.warn(self._warnings.pop(0))
+            case Store.RESTORE if self._runner.restore_payloads:
+                self._runner.restore_payloads()
 
 
 def _start_daemon(host: Host) -> None:

@@ -11,7 +11,7 @@ from aks_node_agent.engine.events import GpusSeen, Listener, Problem
 from aks_node_agent.engine.retry import Retry
 from aks_node_agent.gpu import advertising, driver_phase, hardware, intent, mig_boot, plugin_pods
 from aks_node_agent.gpu import health as gpu_health
-from aks_node_agent.gpu.nvml.client import NvmlPool
+from aks_node_agent.gpu.nvml.client import pooled
 from aks_node_agent.gpu.operator_driver import awaited
 from aks_node_agent.gpu.units import DEVICE_PLUGIN, PERSISTENCE
 from aks_node_agent.host import records
@@ -102,8 +102,8 @@ class _Check:
         with contextlib.suppress(Failure):
             mig_boot.wait_for_boot_unit(host)
         if self._has_gpus and not rebuild_failure(host):
-            with contextlib.closing(NvmlPool()) as pool:
-                hardware.find_fault(replace(host, nvml_pool=pool), self._config, self._facts)
+            with pooled(host) as host:
+                hardware.find_fault(host, self._config, self._facts)
         with contextlib.suppress(Failure):
             _STARTUP.call(host, lambda: unit_health.require_pods_can_run(host))
             _STARTUP.call(host, lambda: join.require_registered(host))

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from aks_node_agent.config.failure import ExitCode, Failure
+from aks_node_agent.config.settings import WhenBusy
 from aks_node_agent.engine.events import REASONS, Problem, Reason, State
+from aks_node_agent.gpu.mig_label import Label
 from aks_node_agent.node.payloads import StoredPayload, is_pre_provision
 from aks_node_agent.node.state import Next, NodeState
 from aks_node_agent.payload.raw import RawPayload
@@ -36,8 +38,25 @@ class Event(Enum):
     FOLLOW_UP = auto()  # do what the last run has left to do at once, if anything
     DRIVER_RELOAD = auto()
     CHECK = auto()  # the health interval has passed, a device has gone, or an Xid was logged
-    APPLY = auto()  # the command, `systemctl reload` or D-Bus
+    APPLY = auto()  # the command, `systemctl reload`, D-Bus or the Node's label
     PLATFORM = auto()  # `provision` or a shim
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A change that cannot be made yet. Its caller hands this back with the next try."""
+
+    since: float
+    cause: str = ""
+    notes: str = ""
+    """Why pods have not been evicted."""
+    payload: StoredPayload | None = None
+    """What the request has come to mean at the first try."""
+    in_force: StoredPayload | None = None
+    """If the next try finds another accepted payload, a later change has replaced this one."""
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, (self.cause, self.notes)))
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,14 @@ class Request:
     source: str = "the node"  # what the status names in place of that payload
     from_shim: bool = False  # the caller starts AgentBaker if the agent steps aside
     mig_config: RawPayload | None = None  # a mig-parted file, in which `mig_layout` is a name
+    label: Label | None = None  # what the Node asks for; then only the layout changes
+    when_busy: WhenBusy | None = None
+    timeout: float | None = None  # of the wait for busy slices
+    waiting: Waiting | None = None
+
+    @property
+    def names_layout(self) -> bool:
+        return self.mig_layout is not None or self.mig_config is not None
 
 
 @dataclass(frozen=True)
@@ -87,6 +114,7 @@ class Action(Enum):
     RUN_CANDIDATE = auto()
     RUN_ACCEPTED = auto()
     RUN_PREVIOUS = auto()
+    RUN_WAITING = auto()
 
 
 def decide(node: NodeState, trigger: Trigger) -> Action:
@@ -122,6 +150,10 @@ def last_outcome_stands(last: State | None, event: Event) -> bool:
 
 
 def _decide_apply(node: NodeState, request: Request) -> Action:
+    if request.label:
+        return Action.RUN_ACCEPTED
+    if request.waiting:
+        return Action.RUN_WAITING
     if request.rollback:
         if node.candidate and node.accepted:
             return Action.RUN_ACCEPTED
@@ -206,6 +238,8 @@ class Attempt:
     """What a health check has found, or None if there was no check."""
     repair: bool = False
     """The settings allow a repair of those faults, and one is due."""
+    only_layout: bool = False
+    waiting: Waiting | None = None
 
 
 class Store(Enum):
@@ -241,6 +275,8 @@ class Outcome:
     """More keys for --json, such as the holders of a busy GPU."""
     problems: tuple[Problem, ...] = ()
     """Why the node is degraded or has failed, gravest first."""
+    waiting: Waiting | None = None
+    """The request is not done: its caller is to try again after a pause."""
 
     @classmethod
     def of(cls, state: State | None, failure: Failure) -> "Outcome":
@@ -365,7 +401,8 @@ def _settle_run(node: NodeState, attempt: Attempt) -> Outcome:
             return Outcome.of(_unwell(node), failure)
         case Ending.FAILED:
             is_change = node.accepted and attempt.payload != node.accepted
-            hopeless = failure.code in _BROKEN_UNIT or not failure.transient
+            # A layout alone is tried again by whoever asked for it, and not by the daemon.
+            hopeless = failure.code in _BROKEN_UNIT or not failure.transient or attempt.only_layout
             store = Store.ROLL_BACK if is_change and hopeless else Store.KEEP
             return replace(Outcome.of("failed", failure), store=store)
     return replace(_health(attempt), store=Store.PROMOTE)

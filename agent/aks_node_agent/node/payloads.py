@@ -37,12 +37,18 @@ class StoredPayload:
     """The canonical text of any layout from `--mig-layout`, which replaces the payload's."""
     layout_origin: str = ""
     """The name behind that layout and where it was found, if it was not written out."""
+    label: str = ""
+    """The key of the Node's label, if the layout comes from that."""
+    interim: bool = False
+    """True if the layout is that of a change which has reached only the GPUs that were free."""
 
     def __eq__(self, other: object) -> bool:
         """Return True if both describe the same node, wherever they came from."""
         if not isinstance(other, StoredPayload):
             return NotImplemented
-        mine, theirs = ((it.digest, it.instance, it.layout_origin) for it in (self, other))
+        mine, theirs = (
+            (it.digest, it.instance, it.layout_origin, it.label) for it in (self, other)
+        )
         return mine == theirs
 
     @cached_property
@@ -72,10 +78,22 @@ class StoredPayload:
             carried=replace(config.carried, mig_layout=self.resolved_layout),
         )
 
-    def overridden(self, layout: NodeLayout, origin: str = "") -> "StoredPayload":
-        """Return the payload with this layout in place of its own."""
-        names = layout.names if isinstance(layout, Layout) else ()
-        return replace(self, mig_layout=names, resolved_layout=layout.text, layout_origin=origin)
+    def overridden(
+        self, layout: NodeLayout | None, origin: str = "", label: str = "", *, interim: bool = False
+    ) -> "StoredPayload":
+        """Return the payload with this layout in place of its own, or with its own again."""
+        return replace(
+            self,
+            mig_layout=layout.names if isinstance(layout, Layout) else (),
+            resolved_layout=layout.text if layout else "",
+            layout_origin=origin,
+            label=label,
+            interim=interim,
+        )
+
+    def follows(self, label: str) -> bool:
+        """Return True if the layout is all that this label asks for. "" stands for no label."""
+        return self.label == label and not (label and self.interim)
 
     @property
     def layout_source(self) -> str:
@@ -122,6 +140,8 @@ def save_candidate(host: Host, payload: StoredPayload) -> None:
         "warnings": payload.warnings,
         "resolved_layout": payload.resolved_layout,
         "layout_origin": payload.layout_origin,
+        "label": payload.label,
+        "interim": payload.interim,
     }
     CANDIDATE.save(host, content)
 
@@ -139,9 +159,15 @@ def _sync_spare(host: Host) -> None:
     if ACCEPTED.read(host) == ACCEPTED_SPARE.read(host):
         return
     accepted, spare = (record.load(host, _from_json) for record in (ACCEPTED, ACCEPTED_SPARE))
-    if accepted and spare and accepted.digest != spare.digest:
+    if accepted and spare and _is_worth_returning_to(spare, accepted):
         _copy(host, ACCEPTED_SPARE, PREVIOUS)
     _copy(host, ACCEPTED, ACCEPTED_SPARE)
+
+
+def _is_worth_returning_to(older: StoredPayload, newer: StoredPayload) -> bool:
+    if older.label or newer.label:  # Only the label undoes what the label has done.
+        return older.raw.content != newer.raw.content
+    return older.digest != newer.digest and not older.interim
 
 
 def remove_accepted(host: Host) -> None:
@@ -198,4 +224,6 @@ def _from_json(content: dict[str, Any]) -> StoredPayload:
         tuple(content.get("warnings", ())),
         content.get("resolved_layout", ""),
         content.get("layout_origin", ""),
+        content.get("label", ""),
+        content.get("interim", False),
     )

@@ -1,6 +1,6 @@
 """What a run would change: the list that `plan` shows, and the gate that guards a live node."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from aks_node_agent.config.failure import ChangeRefused, ExitCode, Failure, NeedsForce
@@ -9,9 +9,11 @@ from aks_node_agent.engine import events
 from aks_node_agent.engine.converge import Engine
 from aks_node_agent.engine.ledger import undo
 from aks_node_agent.engine.step import Change, PhasePlan
+from aks_node_agent.gpu.nvml.client import pooled
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import KUBELET_UNIT, Systemd
+from aks_node_agent.mig.model import GpuInUse
 from aks_node_agent.node.lifecycle import (
     Action,
     Event,
@@ -24,7 +26,7 @@ from aks_node_agent.node.payloads import StoredPayload, node_redactor
 from aks_node_agent.node.request import chosen_payload, find_payload, validated
 from aks_node_agent.node.run import host_for
 from aks_node_agent.node.state import NodeState
-from aks_node_agent.phases.order import PHASES
+from aks_node_agent.phases.order import PHASES, Phase
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def _plan(host: Host, trigger: Trigger, redact: Redactor) -> Preview:
     payload = chosen_payload(host, node, trigger.request, decide(node, trigger))
     payload = validated(host, node, payload, redact)
     host = host_for(host, payload.config)
-    plans = _phase_plans(host, payload)
+    plans = _phase_plans(host, payload, PHASES)
     for text in (text for plan in plans for text in plan.warnings):
         host.warn(text)
     gated = node.forced != payload.digest and _may_have_pods(host, node)
@@ -89,26 +91,48 @@ def _blocker_of(found: Change | Failure) -> Failure | None:
     return found if found.code is ExitCode.MIG_IN_USE else None
 
 
-def gate(host: Host, node: NodeState, payload: StoredPayload, *, force: bool) -> set[str]:
+@dataclass(frozen=True)
+class Admission:
+    """What the gate has found of a payload that it lets through."""
+
+    ungated: Collection[str] = ()
+    """The keys of the steps that could not be compared, which the run has to check itself."""
+    needs_cordon: bool = False
+    blocker: GpuInUse | None = None
+    """The busy slices that the change has to wait for."""
+
+
+def gate(
+    host: Host,
+    node: NodeState,
+    payload: StoredPayload,
+    phases: Sequence[Phase],
+    *,
+    forced: Sequence[Phase],
+    may_wait: bool,
+) -> Admission:
     """Raise Failure for a payload that no phase may begin.
 
-    On a live node that includes taking a GPU from a pod and, without `force`, any disruption.
-    Return the keys of the steps that could not be compared, which the run has to check itself.
+    On a live node that includes any disruption outside the `forced` phases, and taking a GPU from
+    a pod. With `may_wait`, a layout that needs busy slices is not refused.
     """
     host = host_for(host, payload.config)
-    plans = _phase_plans(host, payload)
+    plans = _phase_plans(host, payload, phases)
     if not _may_have_pods(host, node):
-        return set()
-    found = []
-    for _, key, it in _compare(host, plans):
-        if blocker := _blocker_of(it):
-            raise blocker
-        found.append((key, it))
-    if force:
-        return set()
-    if losses := [it.disruption for _, it in found if isinstance(it, Change) and it.disruption]:
+        return Admission()
+    found, busy = [], None
+    with pooled(host) as host:
+        for phase, key, it in _compare(host, plans):
+            if blocker := _blocker_of(it):
+                if not (may_wait and isinstance(it, Change) and isinstance(blocker, GpuInUse)):
+                    raise blocker
+                busy = blocker
+            found.append((phase, key, it))
+    guarded = [(key, it) for phase, key, it in found if phase not in (each.name for each in forced)]
+    if losses := [it.disruption for _, it in guarded if isinstance(it, Change) and it.disruption]:
         raise NeedsForce(losses)
-    return {key for key, it in found if isinstance(it, Failure)}
+    needs_cordon = any(isinstance(it, Change) and it.needs_cordon for _, _, it in found)
+    return Admission({key for key, it in guarded if isinstance(it, Failure)}, needs_cordon, busy)
 
 
 def _may_have_pods(host: Host, node: NodeState) -> bool:
@@ -123,9 +147,9 @@ def _may_have_pods(host: Host, node: NodeState) -> bool:
     )
 
 
-def _phase_plans(host: Host, payload: StoredPayload) -> list[PhasePlan]:
+def _phase_plans(host: Host, payload: StoredPayload, phases: Sequence[Phase]) -> list[PhasePlan]:
     facts = Facts(host, payload.instance)
-    return [phase.plan(payload.config, facts) for phase in PHASES]
+    return [phase.plan(payload.config, facts) for phase in phases]
 
 
 def _compare(host: Host, plans: list[PhasePlan]) -> Iterator[tuple[str, str, Change | Failure]]:

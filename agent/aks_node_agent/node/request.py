@@ -5,12 +5,12 @@ from dataclasses import replace
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model.views import secrets_of
 from aks_node_agent.config.redactor import Redactor
-from aks_node_agent.gpu import intent
+from aks_node_agent.gpu import intent, mig_label
 from aks_node_agent.host import imds, records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.node import agentbaker
-from aks_node_agent.node.lifecycle import Action, Event, Request, Trigger
+from aks_node_agent.node import agentbaker, label_layout
+from aks_node_agent.node.lifecycle import Action, Event, Request, Trigger, is_first_provisioning
 from aks_node_agent.node.payloads import StoredPayload
 from aks_node_agent.node.state import NodeState, Vm, is_ours
 from aks_node_agent.payload import sources
@@ -53,6 +53,7 @@ def chosen_payload(host: Host, node: NodeState, request: Request, action: Action
         Action.RUN_CANDIDATE: node.candidate,
         Action.RUN_ACCEPTED: node.accepted,
         Action.RUN_PREVIOUS: node.previous,
+        Action.RUN_WAITING: request.waiting.payload if request.waiting else None,
     }.get(action)
     if not chosen:
         if request.rollback:
@@ -60,8 +61,15 @@ def chosen_payload(host: Host, node: NodeState, request: Request, action: Action
         else:
             cause = node.loss.cause if node.loss else "this node has no payload yet"
         raise Failure(cause, ExitCode.BAD_INPUT, hint="Name a payload file.")
-    if request.mig_layout is None and request.mig_config is None:
+    if request.label:
+        return chosen if request.rollback else label_layout.of_node(host, node, request.label)
+    if request.waiting:
+        if node.accepted != request.waiting.in_force:
+            raise Failure("a later change has replaced this one", ExitCode.MIG_IN_USE)
         return chosen
+    if not request.names_layout:
+        return chosen if chosen is node.candidate else label_layout.kept(host, node, chosen)
+    label_layout.refuse_other_layouts(host, node)
     current = node.candidate if action is Action.RUN_CANDIDATE else node.accepted
     return _with_requested_layout(host, chosen, request, current)
 
@@ -97,7 +105,14 @@ def validated(
         host.warn(text)
     saved = node.accepted or node.candidate
     instance = _instance(host, saved.instance if saved else None)
-    return replace(payload, warnings=warnings, instance=instance)
+    payload = replace(payload, instance=instance)
+    of_label = mig_label.tag_warnings(Facts(host, instance))
+    if is_first_provisioning(node):
+        payload, more = label_layout.of_payload(host, payload, reading.config)
+        of_label += more
+    for text in of_label:
+        host.warn(text)
+    return replace(payload, warnings=(*warnings, *of_label))
 
 
 def _read(node: NodeState, payload: StoredPayload) -> ParsedPayload:

@@ -1,7 +1,7 @@
 """A run's one pass over the phases, under the payload's proxy and deadline."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from aks_node_agent.node.drift import survey_gpus
 from aks_node_agent.node.lifecycle import Attempt, Ending
 from aks_node_agent.node.payloads import StoredPayload
 from aks_node_agent.phases import join
-from aks_node_agent.phases.order import GPU_PHASES, MIG, OS, PHASES, Phase
+from aks_node_agent.phases.order import GPU_PHASES, LAYOUT_PHASES, MIG, OS, PHASES, Phase
 
 _DEFAULT_TIMEOUT = 900
 _CLOUD_INIT_STATUS = "/run/cloud-init/status.json"
@@ -32,7 +32,10 @@ _POLL_SECONDS = 0.1
 
 def host_for(host: Host, config: NodeConfig, spent: float = 0) -> Host:
     """Return the host with the payload's proxy and deadline, less the seconds already `spent`."""
-    host = host.within(_timeout(config) - time_for_report(config) - spent)
+    return with_proxy(host.within(_timeout(config) - time_for_report(config) - spent), config)
+
+
+def with_proxy(host: Host, config: NodeConfig) -> Host:
     return replace(host, environment={**host.environment, **proxy_variables(config)})
 
 
@@ -76,12 +79,14 @@ class Run:
         tolerate_gpu_faults: bool,
         spent: float,
         ungated: Collection[str],
+        phases: Sequence[Phase] = PHASES,
     ) -> None:
+        self._phases = phases
         self._emit = emit
         self._payload = payload
         self._tolerate_gpu_faults = tolerate_gpu_faults
         self._nvml_pool = NvmlPool()
-        self._unbounded = replace(host, nvml_pool=self._nvml_pool)
+        self._unbounded = replace(host, nvml_pool=host.nvml_pool or self._nvml_pool)
         self._host = host_for(self._unbounded, payload.config, spent)
         self._engine = Engine(
             self._host, emit, undo, ungated, first_provisioning=first_provisioning
@@ -97,11 +102,11 @@ class Run:
         gpu_fault = None
         # Asked first: a driver that appears during the run may come too late for phase `mig`.
         awaits_driver = intent.awaits_operator(self._payload.config, self._facts())
-        for phase in PHASES:
+        for phase in self._phases:
             try:
                 self._converge(phase)
             except Failure as failure:
-                tolerated = self._tolerate_gpu_faults and phase in GPU_PHASES
+                tolerated = self._tolerate_gpu_faults and phase in (*GPU_PHASES, *LAYOUT_PHASES)
                 if isinstance(failure, RebootRequired):
                     if not (blocker := reboot.reboot_blocker(self._host, failure)):
                         return self._prepare_reboot(failure), failure

@@ -52,6 +52,8 @@ class NodeState:
     """A run has begun, and its success has not been reported."""
     forced: str = ""
     """The digest of that run's payload, if it was given --force."""
+    only_layout: bool = False
+    """That run changes only the layout."""
     restarts_pending: bool = False
 
     result_reported: bool = False
@@ -100,7 +102,7 @@ class NodeState:
         ours, live = bool(vm and vm.claimed), Facts(host).is_live
         accepted, loss = payloads.load_accepted(host)
         candidate = payloads.load(host, records.CANDIDATE)
-        forced = records.UNFINISHED.load(host, lambda content: str(content.get("forced", "")))
+        unfinished = records.UNFINISHED.load(host, dict)
         result_reported = ours and records.PROVISION_COMPLETE.exists(host)
         last_state, last_next = last_outcome(host)
         # Whichever of the two provisioners has begun keeps the node.
@@ -116,8 +118,9 @@ class NodeState:
             previous=payloads.load(host, records.PREVIOUS),
             candidate_awaits_imds=bool(candidate and not candidate.instance and imds.address(host)),
             loss=loss,
-            unfinished=forced is not None,
-            forced=forced or "",
+            unfinished=unfinished is not None,
+            forced=str((unfinished or {}).get("forced", "")),
+            only_layout=bool((unfinished or {}).get("only_layout")),
             restarts_pending=bool(Ledger.load(host).changes),
             result_reported=result_reported,
             pre_provision_reported=ours and records.BASE_PREP_COMPLETE.exists(host),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aks_node_agent.config.model.node import NodeConfig
 from aks_node_agent.engine.step import PhasePlan, PlanItem
+from aks_node_agent.engine.units import RELOAD_UNITS, SHOW_ENABLEMENT
 from aks_node_agent.gpu import driver_phase, fabric_phase, intent, mig_phase, services_phase
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.phases import containerd, join, kubelet, os
@@ -32,13 +33,19 @@ def _gpu_driver_steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
         yield from containerd.after_gpu_driver(config, facts)
 
 
+def _last_steps_of_a_layout(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
+    yield from services_phase.steps(config, facts)
+    yield from (RELOAD_UNITS, SHOW_ENABLEMENT)  # In a whole run, `join` has these.
+
+
 OS = Phase("os", os.steps)
 MIG = Phase("mig", mig_phase.steps)
+_SERVICES = "gpu-services"
 GPU_PHASES = (
     Phase("gpu-driver", _gpu_driver_steps),
     Phase("fabric-manager", fabric_phase.steps),
     MIG,
-    Phase("gpu-services", services_phase.steps),
+    Phase(_SERVICES, services_phase.steps),
 )
 PHASES = (
     OS,
@@ -47,3 +54,5 @@ PHASES = (
     *GPU_PHASES,
     Phase("join", join.steps),
 )
+LAYOUT_PHASES = (MIG, Phase(_SERVICES, _last_steps_of_a_layout))
+"""All that a change of layout alone runs, so that it overwrites nobody's edits elsewhere."""

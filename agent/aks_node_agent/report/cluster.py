@@ -3,10 +3,11 @@
 import contextlib
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from aks_node_agent import __version__
-from aks_node_agent.config.failure import as_failure
+from aks_node_agent.config.failure import Failure, as_failure
+from aks_node_agent.config.text import excerpt
 from aks_node_agent.engine.events import Problem
 from aks_node_agent.host import records
 from aks_node_agent.host.kubernetes import Node, timestamp
@@ -16,7 +17,16 @@ from aks_node_agent.report.status import Status
 CONDITION = "AksNodeAgentProblem"
 VERSION_ANNOTATION = "aks-node-agent/version"
 _TIMEOUT = 20
+_EVENT_TIMEOUT = 5
 _SECONDS_BETWEEN_EVENTS = 300
+
+LayoutReason = Literal[
+    "MigLayoutChanged",
+    "MigLayoutPending",
+    "MigLayoutRefused",
+    "MigLayoutRolledBack",
+    "MigLayoutFailed",
+]
 
 
 def tell_cluster(host: Host, status: Status) -> None:
@@ -33,6 +43,14 @@ def tell_cluster(host: Host, status: Status) -> None:
         _post_faults(host, node, [problem for problem in problems if not problem.is_from_run])
         if found.get("metadata", {}).get("annotations", {}).get(VERSION_ANNOTATION) != __version__:
             node.patch_metadata(annotations={VERSION_ANNOTATION: __version__})
+
+
+def post_layout_event(host: Host, reason: LayoutReason, message: str) -> None:
+    """Post an Event about the MIG layout. One that the API server does not take is dropped."""
+    with contextlib.suppress(Failure), as_failure():
+        if node := Node.of(host.within(_EVENT_TIMEOUT)):
+            is_normal = reason in ("MigLayoutChanged", "MigLayoutPending")
+            node.post_event(reason, excerpt(message), warning=not is_normal)
 
 
 def _set_condition(

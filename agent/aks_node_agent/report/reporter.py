@@ -67,6 +67,9 @@ class Reporter:
         """Log a warning that is to leave the status as it is."""
         self._log(Line(self.redact(text), "warning"), "")
 
+    def log_progress(self, text: str) -> None:
+        self._log(Line(self.redact(text)), "")
+
     def close(self) -> None:
         """Ignore all later events, since the status file may be another run's by then."""
         with self._lock:

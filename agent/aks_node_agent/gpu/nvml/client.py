@@ -10,6 +10,8 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from aks_node_agent.config.failure import ExitCode, Failure
@@ -149,6 +151,13 @@ class NvmlPool:
             self._closed = True
         if child := self.take():
             child.end()
+
+
+@contextlib.contextmanager
+def pooled(host: Host) -> Iterator[Host]:
+    """Yield a host whose `Nvml` blocks share one child, as they may do already."""
+    with contextlib.closing(NvmlPool()) as pool:
+        yield host if host.nvml_pool else replace(host, nvml_pool=pool)
 
 
 class Nvml:

@@ -12,6 +12,7 @@ from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine.actions import RunIfNeeded
 from aks_node_agent.engine.retry import LOCAL
 from aks_node_agent.engine.step import Change, OnFailure, PlanItem, Step, Warn
+from aks_node_agent.gpu import mig_label
 from aks_node_agent.host import records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import KUBECONFIG, Node
@@ -57,12 +58,15 @@ def update_node(options: Options, facts: Facts) -> Iterator[PlanItem]:
     # With no kubeconfig yet, kubelet is about to register with these very options.
     if facts.exists(options.flags.get("--kubeconfig", KUBECONFIG)):
         code = ExitCode.API_SERVER_CONNECTION
-        yield _UpdateNode(options, code=code, retry=LOCAL, on_failure=OnFailure.WARN)
+        left = (mig_label.LABEL,) if mig_label.is_in_control(facts) else ()
+        yield _UpdateNode(options, left, code=code, retry=LOCAL, on_failure=OnFailure.WARN)
 
 
 @dataclass(frozen=True)
 class _UpdateNode(Step):
     options: Options = field(repr=False)
+    left_alone: tuple[str, ...]
+    """The labels that are the operator's once the Node exists, whatever the payload says."""
 
     @property
     def key(self) -> str:
@@ -81,6 +85,7 @@ class _UpdateNode(Step):
             name: None for name, value in earlier.dropped_labels if present.get(name) == value
         }
         patch |= self.options.labels
+        patch = {name: value for name, value in patch.items() if name not in self.left_alone}
         patch = {name: value for name, value in patch.items() if present.get(name) != value}
         advice = _taint_advice(node.name, earlier.taints, taints, found)
 

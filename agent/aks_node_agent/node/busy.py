@@ -1,0 +1,102 @@
+"""What a change of layout does about busy slices: it refuses, waits or evicts.
+
+No lock is held while it waits. Its caller makes the same request again, with the `Waiting` in it.
+"""
+
+from dataclasses import replace
+
+from aks_node_agent.config.failure import Failure
+from aks_node_agent.config.settings import WhenBusy
+from aks_node_agent.gpu import intent, partitioner
+from aks_node_agent.gpu.disruption import advertised_resources
+from aks_node_agent.gpu.mig_ownership import owned_gpus
+from aks_node_agent.host.facts import Facts
+from aks_node_agent.host.machine import Host
+from aks_node_agent.mig.model import GpuInUse
+from aks_node_agent.mig.planner import WHOLE_GPU
+from aks_node_agent.node.lifecycle import Attempt, Ending, Event, Trigger, Waiting
+from aks_node_agent.node.payloads import StoredPayload
+from aks_node_agent.node.state import NodeState
+
+PAUSE_SECONDS = 5
+
+
+class Policy:
+    def __init__(self, host: Host, trigger: Trigger) -> None:
+        request, settings = trigger.request, host.settings
+        self._request, self._now = request, host.clock.now()
+        self._since = request.waiting.since if request.waiting else self._now
+        self._seconds = settings.mig_busy_timeout if request.timeout is None else request.timeout
+        self.when_busy: WhenBusy
+        if trigger.event is not Event.APPLY:
+            self.when_busy = "refuse"
+        elif (chosen := request.when_busy or settings.mig_when_busy) != "auto":
+            self.when_busy = chosen
+        else:
+            self.when_busy = "wait" if request.label else "refuse"
+
+    def require_time_left(self, obstacle: Failure) -> None:
+        """Raise the obstacle if the time for waiting is over."""
+        if self._now - self._since >= self._seconds:
+            notes = self._request.waiting.notes if self._request.waiting else ""
+            cause = f"gave up after {self._seconds:g} s: {obstacle.cause}"
+            obstacle.cause, obstacle.transient = "; ".join(filter(None, (cause, notes))), False
+            raise obstacle
+
+    def waiting(
+        self,
+        obstacle: Failure,
+        payload: StoredPayload | None,
+        in_force: StoredPayload | None,
+        notes: str = "",
+    ) -> Waiting:
+        return Waiting(self._since, obstacle.cause, notes, payload, in_force)
+
+    def with_waiting(self, attempt: Attempt, node: NodeState) -> Attempt:
+        """Turn the two other failures that may pass by themselves into a wait."""
+        failure = attempt.failure
+        if attempt.ending is Ending.FAILED:  # A pod has taken a slice since the gate.
+            is_busy = isinstance(failure, GpuInUse) and not failure.transient
+            may_pass = is_busy and self.when_busy != "refuse"
+        else:  # The label has no caller who could try again.
+            is_refusal = attempt.ending in (Ending.ERROR, Ending.REFUSED)
+            may_pass = is_refusal and failure.transient and bool(self._request.label)
+        if not may_pass or attempt.waiting:
+            return attempt
+        try:
+            self.require_time_left(failure)
+        except Failure:
+            return attempt
+        return replace(attempt, waiting=self.waiting(failure, attempt.payload, node.accepted))
+
+
+def interim_payload(
+    host: Host, node: NodeState, wanted: StoredPayload, blocker: GpuInUse
+) -> StoredPayload | None:
+    """Return the accepted payload with the wanted layout on each free GPU, if that changes any.
+
+    It is accepted like any other, so the health checks and the next boot go by what is there.
+    """
+    from aks_node_agent.gpu.layout_resolver import layout_for_node
+    from aks_node_agent.gpu.layout_sources import listed_gpus
+
+    if not (accepted := node.accepted) or node.has_work_left:
+        return None
+    facts = Facts(host, accepted.instance)
+    # Under the strategy `single`, somebody else's plugin would exit over GPUs that differ.
+    if [*advertised_resources(host)] == [WHOLE_GPU] and not intent.advertiser(
+        accepted.config, facts
+    ):
+        return None
+    old, new = (intent.layout(it.config, facts) for it in (accepted, wanted))
+    busy, gpus = {holder.gpu for holder in blocker.holders}, listed_gpus(host)
+    chosen = {gpu.index: old if gpu.index in busy else new for gpu in gpus}
+    parts = {i: part for i, layout in chosen.items() if layout and (part := layout.for_gpu(i))}
+    if not parts:
+        return None
+    layout = layout_for_node(parts, gpus, None)
+    plan = partitioner.plan(host, layout, released=owned_gpus(host) or ())
+    if not plan.changes or plan.blocker or plan.reboot_likely:
+        return None
+    origin = f"an unfinished change to {new.text if new else 'no layout'}"
+    return accepted.overridden(layout, origin, wanted.label or accepted.label, interim=True)
