@@ -31,7 +31,11 @@ COMPLETIONS = {
     "fish": f"usr/share/fish/vendor_completions.d/{NAME}.fish",
     "zsh": f"usr/share/zsh/site-functions/_{NAME}",
 }
-OVERRIDING = f"The variable {VARIABLE_PREFIX}<NAME> overrides a setting."
+DROP_INS = f"{SETTINGS_FILE}.d/*.toml"
+OVERRIDING = (
+    f"Put your own settings in {DROP_INS}, where a later file name overrides an earlier one. "
+    f"The variable {VARIABLE_PREFIX}<NAME> overrides every file."
+)
 
 
 def settings():
@@ -100,7 +104,7 @@ def command_page():
         f".SH SYNOPSIS\n.B {roff(NAME)}\n.I COMMAND\n.RI [ OPTIONS ]",
         ".SH COMMANDS",
         *command_sections(click.Context(agent, info_name=NAME)),
-        f".SH FILES\n.TP\n.I {roff(str(SETTINGS_FILE))}\nSettings.",
+        f".SH FILES\n.TP\n.I {roff(f'{SETTINGS_FILE}, {DROP_INS}')}\nSettings.",
         f".TP\n.I {roff(INSTALLED_FILES)}\nNamed MIG layouts, in mig\\-parted's format.",
         ".TP\n.I /var/log/azure/aks/provision.json\nThe result that the platform reads.",
         f'.SH "SEE ALSO"\n.BR {roff(NAME)}.toml (5),\n.BR journalctl (1)',
@@ -110,7 +114,7 @@ def command_page():
 def settings_page():
     return page(
         *(f"{NAME}.toml", 5, f"settings of {NAME}"),
-        f".SH SYNOPSIS\n.I {roff(str(SETTINGS_FILE))}",
+        f".SH SYNOPSIS\n.I {roff(str(SETTINGS_FILE))}\n.br\n.I {roff(DROP_INS)}",
         f".SH DESCRIPTION\nEach setting is shown with its default. {roff(OVERRIDING)}",
         *(f".TP\n\\fB{roff(line)}\\fP\n{roff(text)}" for line, text in settings()),
         f'.SH "SEE ALSO"\n.BR {roff(NAME)} (1)',

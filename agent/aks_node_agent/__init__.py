@@ -4,4 +4,4 @@ Every Python name in this package is internal. The public contract is the comman
 output and exit codes, the settings and the D-Bus interface.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -53,6 +53,8 @@ fi
 
 %files
 %dir /etc/aks-node-agent
+%dir /etc/aks-node-agent/agent.toml.d
+%dir /etc/aks-node-agent/mig.d
 %config(noreplace) /etc/aks-node-agent/agent.toml
 /usr/bin/aks-node-agent
 %{private}
@@ -62,6 +64,7 @@ fi
 /usr/share/dbus-1/*/com.microsoft.AksNodeAgent1.*
 %dir /usr/share/doc/aks-node-agent
 %license /usr/share/doc/aks-node-agent/copyright
+%doc /usr/share/doc/aks-node-agent/changelog.gz
 %doc /usr/share/doc/aks-node-agent/sbom.cdx.json
 /usr/share/fish/vendor_completions.d/aks-node-agent.fish
 %doc /usr/share/man/man?/aks-node-agent.*

@@ -10,9 +10,17 @@ import tomli
 from aks_node_agent import __version__
 from aks_node_agent.cli import COMMANDS
 from aks_node_agent.config.settings import Settings, load_settings
-from tests.rig.support import CHECKOUT, run
+from tests.rig.support import CHECKOUT, RigError, run
 
 GIT_URL = f"git+{CHECKOUT.as_uri()}"
+DEBSIG_POLICY = """\
+<?xml version="1.0"?>
+<Policy xmlns="https://www.debian.org/debsig/1.0/">
+  <Origin Name="builder" id="{key}"/>
+  <Selection><Required Type="origin" File="key.gpg" id="{key}"/></Selection>
+  <Verification><Required Type="origin" File="key.gpg" id="{key}"/></Verification>
+</Policy>
+"""
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +50,51 @@ def test_the_linters_find_no_error(dist):
     run(CHECKOUT / "scripts/setup", "--lint")
     run("lintian", "--allow-root", "--fail-on", "error,warning", *dist.glob("*.deb"))
     run("rpmlint", "--config", CHECKOUT / "packaging/rpm/rpmlint.toml", *dist.glob("*.rpm"))
+
+
+def test_a_signed_build_verifies_with_the_builders_key_and_not_once_it_is_changed(tmp_path):
+    run(CHECKOUT / "scripts/setup", "--lint")
+    (home := tmp_path / "gnupg").mkdir(mode=0o700)
+    out, keys = tmp_path / "dist", {"env": os.environ | {"GNUPGHOME": str(home)}}
+    with pytest.raises(RigError, match="No secret key"):
+        run(CHECKOUT / "scripts/build", "--out", out, "--sign", "builder", **keys)
+    assert not out.exists()
+    try:
+        run("gpg", "--batch", "--passphrase=", "--quick-gen-key", "builder", "rsa3072", **keys)
+        key = re.search(r"fpr:+(\w+)", run("gpg", "--list-keys", "--with-colons", **keys))[1]
+        run(CHECKOUT / "scripts/build", "--out", out, "--sign", key, **keys)
+        run("gpg", "--verify", out / "SHA256SUMS.asc", **keys)
+        for name in ("keyrings", "policies"):
+            (tmp_path / name / key).mkdir(parents=True)
+        run("gpg", "--export", "--output", tmp_path / "keyrings" / key / "key.gpg", **keys)
+        run("gpg", "--export", "--armor", "--output", tmp_path / "key.asc", **keys)
+    finally:
+        run("gpgconf", "--kill", "all", **keys)
+    (tmp_path / "policies" / key / "agent.pol").write_text(DEBSIG_POLICY.format(key=key))
+    rpmkeys = ("rpmkeys", "--dbpath", tmp_path / "rpm")
+    run(*rpmkeys, "--import", tmp_path / "key.asc")
+    (deb,), (rpm,) = out.glob("*.deb"), out.glob("*.rpm")
+    places = [f"--{name}-dir={tmp_path / name}" for name in ("keyrings", "policies")]
+    checks = [
+        ("debsig-verify", *(word for place in places for word in place.split("=")), deb),
+        (*rpmkeys, "--checksig", rpm),
+        ("sha256sum", "--check", "SHA256SUMS"),
+    ]
+    verified = [run(*check, cwd=out) for check in checks]
+    assert ("signatures OK" in verified[1], verified[2].count(": OK")) == (True, 4)
+    run("dpkg-deb", "--extract", deb, tmp_path / "unpacked")
+    for package in (deb, rpm):
+        content = bytearray(package.read_bytes())
+        content[len(content) // 2] ^= 1
+        package.write_bytes(content)
+    for check in checks:
+        with pytest.raises(RigError):
+            run(*check, cwd=out)
+
+
+def test_the_changelog_begins_with_this_version(unpacked):
+    text = run("zcat", unpacked / "usr/share/doc/aks-node-agent/changelog.gz")
+    assert re.search(r"(?m)^## (.*)", text)[1] == __version__
 
 
 def test_the_bill_of_materials_lists_the_locked_libraries(unpacked):

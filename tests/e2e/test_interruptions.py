@@ -14,7 +14,7 @@ WATCHDOG = "/run/systemd/system/aks-node-agent.service.d/watchdog.conf"
 
 @pytest.fixture(scope="module")
 def reference(rig):
-    return soak.undisturbed(rig)
+    return soak.undisturbed(rig, "provisioning")
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from tests.rig.node import PODS
 from tests.rig.support import CHECKOUT, run
 
 SETTINGS = "/etc/aks-node-agent/agent.toml"
+DROP_IN = f"{SETTINGS}.d/rig.toml"
 START_SCRIPT = "/opt/azure/containers/provision_start.sh"
 # The guest is Debian, so its rpm database knows nothing of what is installed.
 INSTALL = {"deb": "dpkg --install", "rpm": "rpm --upgrade --nodeps"}
@@ -91,7 +92,8 @@ class TestSystemPackage:
         assert node.ssh(script) == "status"
 
     def test_the_first_boot_provisions_with_no_command_typed(self, node):
-        node.ssh(f"echo 'imds_url = \"{network.IMDS_URL}\"' >>{SETTINGS}")
+        node.ssh(f"echo 'imds_url = \"{network.IMDS_URL}\"' >{DROP_IN}")
+        node.ssh(f"echo 'health_interval = 60' >>{SETTINGS}")
         node.reboot()
         assert node.wait(timeout=400)["state"] == "ready"
         assert node.gpus.layouts() == [["3g.40gb"] * 2]
@@ -112,14 +114,14 @@ class TestSystemPackage:
     def test_removal_leaves_a_working_node_and_says_what_is_lost(self, kind, node):
         before = workload(node)
         output = node.ssh(f"{REMOVE[kind]} aks-node-agent 2>&1")
-        assert "no longer be rebuilt at boot" in output
+        assert "the next boot does not rebuild the MIG layout" in output
         assert workload(node) == before
         assert node.unit("aks-node-agent") == "inactive"
         assert not node.exists("/usr/lib/aks-node-agent")
         assert node.read(START_SCRIPT) == node.read("/root/original")
         assert node.exists("/var/lib/aks-node-agent/accepted.json")
         if kind == "deb":
-            node.ssh("dpkg --purge aks-node-agent")
+            node.ssh(f"rm {DROP_IN}; dpkg --purge aks-node-agent")
             assert not node.exists("/var/lib/aks-node-agent")
             assert not node.exists("/etc/aks-node-agent")
         assert node.ssh("find /etc/systemd -name aks-node-agent.service") == ""

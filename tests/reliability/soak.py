@@ -1,4 +1,4 @@
-"""scripts/soak: provisionings in the VM that are killed, or lose power, at seeded moments."""
+"""scripts/soak: the agent in the VM is killed, or loses power, at seeded moments of its work."""
 
 import random
 import re
@@ -17,9 +17,17 @@ from tests.rig.support import RigError, say, wait_until
 from tests.support.paths import PROVISION_LOG
 
 BLOWS = {"kill": 3, "power cut": 2}
-"""How many times in one run."""
+"""How many times in one run. A repair gets one."""
+STAGES = ("provisioning", "label change", "health fault")
 PATIENCE = 180
 
+_SETTINGS = {
+    "/etc/aks-node-agent/agent.toml.d/soak.toml": (
+        'mig_control = "label"\ndrift = "repair"\nhealth_interval = 15\n'
+    )
+}
+_NEW_LAYOUT = "2x3g"
+_REPAIR_SECONDS = 8
 _STAMP = "/root/before-the-agent"
 _CHANGED = f"find /etc /opt /usr/bin /usr/local /var/lib/aks-node-agent -xdev -cnewer {_STAMP}"
 _UNITS = "aks-node-agent containerd kubelet nvidia-device-plugin"
@@ -43,33 +51,37 @@ _ENDINGS = (" info ready", " warning degraded", " error failed")
 
 @dataclass
 class Reference:
-    """What an undisturbed run does, and how it leaves the node."""
+    """What an undisturbed node logs in one stage, and how that leaves it."""
 
     moments: list
     end_state: Counter
 
 
-def undisturbed(rig):
-    node = _fresh_node(rig)
-    node.start_agent()
-    if (status := node.wait(timeout=PATIENCE))["state"] != "ready":
-        raise RigError(f"The undisturbed run is {status['state']}: {status['error']}")
-    moments = list(dict.fromkeys(_CHANGE.findall(node.read(PROVISION_LOG))))
-    return Reference(moments, _end_state(node))
+def undisturbed(rig, last=STAGES[-1]):
+    """The reference of each stage up to `last`."""
+    node, references = _fresh_node(rig), {}
+    for stage in STAGES[: STAGES.index(last) + 1]:
+        logged = _lines_logged(node)
+        _begin(node, stage)
+        _finish(node, stage)
+        if (status := node.wait())["state"] != "ready":
+            raise RigError(f"The undisturbed {stage} is {status['state']}: {status['error']}")
+        log = node.ssh(f"tail -n +{logged + 1} {PROVISION_LOG}")
+        references[stage] = Reference(list(dict.fromkeys(_CHANGE.findall(log))), _end_state(node))
+    return references
 
 
-def disturbed(rig, reference, seed):
-    """How the end state differs from the reference's. Odd seeds kill, and even ones cut the power.
-
-    Moments go by the agent's log and not by the clock, so a seed means much the same on any host.
-    """
-    chance, node, blow = random.Random(seed), _fresh_node(rig), blow_of(seed)
-    for index in sorted(chance.sample(range(len(reference.moments)), BLOWS[blow])):
-        moment, delay = reference.moments[index], chance.uniform(0, 0.3)
-        say(f"Seed {seed}: {blow} {delay:.2f} s after `{moment}`")
-        patterns = shlex.join(word for text in (moment, *_ENDINGS) for word in ("-e", text))
-        log = f"exec tail -n +1 -F -s 0.05 {PROVISION_LOG} 2>/dev/null"
-        wait = f"grep -aqF {patterns} < <({log}); kill $! 2>/dev/null; sleep {delay:.2f}"
+def disturbed(rig, references, seed):
+    """How the end state differs from the reference's, after the seed's blows in the seed's stage."""
+    chance, node, blow, stage = random.Random(seed), _fresh_node(rig), blow_of(seed), stage_of(seed)
+    for earlier in STAGES[: STAGES.index(stage)]:
+        _begin(node, earlier)
+        _finish(node, earlier)
+    moments = _moments(node, stage, references[stage], chance, BLOWS[blow])
+    node.ssh("sync")
+    _begin(node, stage)
+    for moment, wait in moments:
+        say(f"Seed {seed}: {blow} {moment}")
         node.start_agent()
         if blow == "kill":
             agent = "agent=$(systemctl show --value --property=MainPID aks-node-agent)"
@@ -81,11 +93,11 @@ def disturbed(rig, reference, seed):
             node.ssh(wait, timeout=PATIENCE)
             node.power_cut()
     wait_until(lambda: node.unit("aks-node-agent") == "active", "systemd to start the agent", 90, 2)
-    node.wait(timeout=PATIENCE)
-    found = _end_state(node)
+    _finish(node, stage)
+    found, expected = _end_state(node), references[stage].end_state
     return [
-        *(f"lacks {line}" for line in reference.end_state - found),
-        *(f"also has {line}" for line in found - reference.end_state),
+        *(f"lacks {line}" for line in expected - found),
+        *(f"also has {line}" for line in found - expected),
     ]
 
 
@@ -93,8 +105,55 @@ def blow_of(seed):
     return "kill" if seed % 2 else "power cut"
 
 
+def stage_of(seed):
+    return STAGES[(seed - 1) // 2 % len(STAGES)]
+
+
+def _begin(node, stage):
+    if stage == "provisioning":
+        node.start_agent()
+    elif stage == "label change":
+        node.kubectl("label", "node", node.name, f"nvidia.com/mig.config={_NEW_LAYOUT}")
+    else:
+        node.gpus.simctl("empty")
+
+
+def _finish(node, stage):
+    if stage == "provisioning":
+        node.wait(timeout=PATIENCE)
+        return
+    if stage == "health fault":
+        wait_until(lambda: node.gpus.layouts() == [["3g.40gb"] * 2] * 2, "the repair", 300, 2)
+    node.wait("ready", timeout=300)
+    node.wait_for_layout(_NEW_LAYOUT)
+    node.wait_until_offered({"3g.40gb": 4})
+
+
+def _moments(node, stage, reference, chance, count):
+    """Each moment in words, and the command that waits for it.
+
+    Moments go by the agent's log and not by the clock, so a seed means much the same on any host.
+    """
+    if stage == "health fault":  # A repair is no run, and so is not in that log.
+        wait = "until grep -q MigDrift /run/aks-node-agent/status.json; do sleep 0.1; done"
+        delay = chance.uniform(0, _REPAIR_SECONDS)
+        return [(f"{delay:.2f} s after the fault is found", f"{wait}; sleep {delay:.2f}")]
+    log = f"exec tail -n +{_lines_logged(node) + 1} -F -s 0.05 {PROVISION_LOG} 2>/dev/null"
+    moments, choices = [], range(len(reference.moments))
+    for index in sorted(chance.sample(choices, min(count, len(choices)))):
+        line, delay = reference.moments[index], chance.uniform(0, 0.3)
+        patterns = shlex.join(word for text in (line, *_ENDINGS) for word in ("-e", text))
+        wait = f"grep -aqF {patterns} < <({log}); kill $! 2>/dev/null; sleep {delay:.2f}"
+        moments.append((f"{delay:.2f} s after `{line}`", wait))
+    return moments
+
+
+def _lines_logged(node):
+    return int(node.ssh(f"cat {PROVISION_LOG} 2>/dev/null | wc -l"))
+
+
 def _fresh_node(rig):
-    node = rig.boot(DEMO, gpu="h100-80gb", count=2)
+    node = rig.boot(DEMO, gpu="h100-80gb", count=2, files=_SETTINGS)
     node.imds.vm_id = node.machine.vm_id  # The same for each run, since the saved state holds it.
     node.ssh(f"touch {_STAMP}; sync")
     return node
@@ -105,7 +164,10 @@ def _end_state(node):
     status = node.status()
     if status["state"] == "ready":
         node.wait_until_ready()
+    found = node.kubernetes_node()
     facts = [
+        f"cordoned: {found['spec'].get('unschedulable')}",
+        *(f"{k}: {v}" for k, v in found["metadata"]["annotations"].items() if "aks-node" in k),
         *(f"{key}: {status[key]}" for key in ("state", "exit_code", "error", "drift", "warnings")),
         f"verdict: {node.result()['ExitCode']}",
         f"layouts: {[sorted(layout) for layout in node.gpus.layouts()]}",
@@ -125,22 +187,23 @@ def soak(runs, first_seed, kvm):
     """
     tally, start = Counter(), time.monotonic()
     with tidy_exit(), open_rig(kvm) as rig, suppress(KeyboardInterrupt):
-        reference = undisturbed(rig)
+        references = undisturbed(rig)
         for seed in range(first_seed, first_seed + runs):
             try:
-                differences = disturbed(rig, reference, seed)
+                differences = disturbed(rig, references, seed)
             except RigError as error:
                 differences = [str(error)]
             if differences:
                 say(rig.node.logs())
-            click.echo(f"seed {seed}, {blow_of(seed)}: {'DIFFERS' if differences else 'the same'}")
+            kind = f"{stage_of(seed)}, {blow_of(seed)}"
+            click.echo(f"seed {seed}, {kind}: {'DIFFERS' if differences else 'the same'}")
             click.echo("".join(f"  {line}\n" for line in differences), nl=False)
-            tally[blow_of(seed), not differences] += 1
-    for blow, each in BLOWS.items():
-        same, total = tally[blow, True], tally[blow, True] + tally[blow, False]
-        click.echo(f"{same} of {total} runs with {each} {blow}s ended as the undisturbed one")
+            tally[kind, not differences] += 1
+    for kind in dict.fromkeys(kind for kind, _ in tally):
+        same, total = tally[kind, True], tally[kind, True] + tally[kind, False]
+        click.echo(f"{kind}: {same} of {total} runs ended as the undisturbed one")
     click.echo(f"{time.monotonic() - start:.0f} s")
-    raise SystemExit(not tally or any(tally[blow, False] for blow in BLOWS))
+    raise SystemExit(not tally or not all(same for _, same in tally))
 
 
 if __name__ == "__main__":

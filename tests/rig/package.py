@@ -9,7 +9,14 @@ from tests.rig.cache import cached
 from tests.rig.guests import DEBIAN
 from tests.rig.support import CHECKOUT, RigError, run
 
-SOURCES = ("agent", "units", "packaging", "requirements/bundled.txt", "scripts/build")
+SOURCES = (
+    "agent",
+    "units",
+    "packaging",
+    "requirements/bundled.txt",
+    "scripts/build",
+    "CHANGELOG.md",
+)
 
 
 def package(guest):

@@ -14,8 +14,9 @@ from tests.rig.cache import CACHE, cached
 from tests.rig.cluster import kubernetes_programs
 from tests.rig.support import run
 
-DEBIAN_SUITES = {"1.7": "trixie", "2": "forky"}
-"""Where each release of containerd is to be had."""
+_STABLE = "trixie"
+_CONTAINERD_SUITE = os.environ.get("CONTAINERD_SUITE", _STABLE)
+"""No released Debian has containerd 2, so a suite that has it is used only when it is named."""
 _FETCHED = CACHE / "consumers"
 _NOBODY = {"user": 65534, "group": 65534, "extra_groups": ()}
 
@@ -23,19 +24,9 @@ _NOBODY = {"user": 65534, "group": 65534, "extra_groups": ()}
 def fetch():
     """Leaves a link in `consumers/` to each."""
     found = {"kubernetes": kubernetes_programs()}
-    for release, suite in DEBIAN_SUITES.items():
-        found[f"containerd-{release}"] = cached(
-            f"containerd-{release}",
-            [suite],
-            partial(_unpack, "containerd", suite),
-            f"Fetching containerd {release} from Debian {suite}",
-        )
-    found["promtool"] = cached(
-        "promtool",
-        ["trixie"],
-        partial(_unpack, "promtool", "trixie"),
-        "Fetching promtool from Debian trixie",
-    )
+    for package, suite in (("containerd", _CONTAINERD_SUITE), ("promtool", _STABLE)):
+        name, activity = f"{package}-{suite}", f"Fetching {package} from Debian {suite}"
+        found[name] = cached(name, [suite], partial(_unpack, package, suite), activity)
     _FETCHED.mkdir(exist_ok=True)
     for name, directory in found.items():
         run("ln", "--symbolic", "--force", "--no-target-directory", directory, _FETCHED / name)
@@ -68,10 +59,10 @@ def _fetched(name):
     return directory
 
 
-@pytest.fixture(params=DEBIAN_SUITES)
-def real_containerd(request):
-    """Runs that release's binary with the given arguments."""
-    root = _fetched(f"containerd-{request.param}")
+@pytest.fixture
+def real_containerd():
+    """Runs the binary with the given arguments."""
+    root = _fetched(f"containerd-{_CONTAINERD_SUITE}")
 
     def containerd(*arguments):
         command = (*debian.command_in(root, "usr/bin/containerd"), *arguments)
@@ -82,7 +73,7 @@ def real_containerd(request):
 
 @pytest.fixture
 def promtool():
-    command = debian.command_in(_fetched("promtool"), "usr/bin/promtool")
+    command = debian.command_in(_fetched(f"promtool-{_STABLE}"), "usr/bin/promtool")
     return lambda *arguments, text="": subprocess.run(
         (*command, *arguments), input=text, capture_output=True, text=True, check=False
     )

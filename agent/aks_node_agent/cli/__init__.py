@@ -22,7 +22,8 @@ COMMANDS = {
     **dict.fromkeys(("status", "wait"), "status"),
     **dict.fromkeys(("blame", "doctor", "bundle"), "diagnose"),
     **dict.fromkeys(("provision", "provision-wait", "enter"), "agentbaker"),
-    **dict.fromkeys(("clear-xids", "reset", "start-afresh", "rebuild-partitions"), "service"),
+    **dict.fromkeys(("clear-xids", "reset"), "service"),
+    **dict.fromkeys(("start-afresh", "rebuild-partitions", "warn-of-removal"), "service"),
 }
 INTERRUPTED = 130
 _PROVISIONING = ("apply", "provision", "enter")

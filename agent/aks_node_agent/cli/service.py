@@ -1,4 +1,4 @@
-"""`daemon`, `clear-xids`, `reset`, and the hidden commands that the package's units run."""
+"""`daemon`, `clear-xids`, `reset`, and the hidden commands that the package runs."""
 
 from dataclasses import replace
 
@@ -78,6 +78,26 @@ def rebuild_partitions(host: Host) -> None:
     from aks_node_agent.node import reboot
 
     reboot.rebuild_partitions(_watched(host), only_empty=False)
+
+
+@click.command(hidden=True)
+@click.pass_obj
+def warn_of_removal(host: Host) -> None:
+    """Internal: say what the node loses without the package."""
+    from aks_node_agent.gpu import intent
+    from aks_node_agent.host import records
+    from aks_node_agent.host.facts import Facts
+    from aks_node_agent.node.payloads import load_accepted
+
+    accepted, _loss = load_accepted(host)
+    layout = intent.layout(accepted.config, Facts(host, accepted.instance)) if accepted else None
+    if layout and layout.uses_mig:
+        show_warning(
+            f"without aks-node-agent, the next boot does not rebuild the MIG layout {layout}. "
+            "Drain the node before it reboots, or install the package again"
+        )
+    if records.CORDON.exists(host):
+        show_warning("a change of layout has cordoned the Node; run `kubectl uncordon` on it")
 
 
 def _watched(host: Host) -> Host:

@@ -1,4 +1,4 @@
-"""The agent's own settings: a TOML file, overridden by AKS_NODE_AGENT_<NAME> variables."""
+"""The agent's own settings: a TOML file, its drop-ins, and AKS_NODE_AGENT_<NAME> variables."""
 
 import re
 from collections.abc import Mapping
@@ -56,13 +56,15 @@ class Settings:
 
 def load_settings(environment: Mapping[str, str], file: Path = SETTINGS_FILE) -> Settings:
     types = {field.name: field.type for field in fields(Settings)}
-    given = {name: (value, f"{file}: {name}") for name, value in _read(file).items()}
-    if unknown := sorted(given.keys() - types.keys()):
-        raise Failure(
-            f"{file}: unknown setting {unknown[0]!r}",
-            ExitCode.BAD_INPUT,
-            hint=f"The settings are {', '.join(types)}.",
-        )
+    given: dict[str, tuple[object, str]] = {}
+    for each in (file, *sorted(Path(f"{file}.d").glob("[!.]*.toml"))):
+        given |= {name: (value, f"{each}: {name}") for name, value in _read(each).items()}
+        if unknown := sorted(given.keys() - types.keys()):
+            raise Failure(
+                f"{each}: unknown setting {unknown[0]!r}",
+                ExitCode.BAD_INPUT,
+                hint=f"The settings are {', '.join(types)}.",
+            )
     for name in types:
         if (variable := VARIABLE_PREFIX + name.upper()) in environment:
             given[name] = (environment[variable], variable)
