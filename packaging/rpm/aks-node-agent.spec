@@ -64,7 +64,7 @@ fi
 /usr/share/dbus-1/*/com.microsoft.AksNodeAgent1.*
 %dir /usr/share/doc/aks-node-agent
 %license /usr/share/doc/aks-node-agent/copyright
-%doc /usr/share/doc/aks-node-agent/changelog.gz
+%doc /usr/share/doc/aks-node-agent/NEWS.gz
 %doc /usr/share/doc/aks-node-agent/sbom.cdx.json
 /usr/share/fish/vendor_completions.d/aks-node-agent.fish
 %doc /usr/share/man/man?/aks-node-agent.*

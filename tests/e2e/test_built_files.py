@@ -93,7 +93,7 @@ def test_a_signed_build_verifies_with_the_builders_key_and_not_once_it_is_change
 
 
 def test_the_changelog_begins_with_this_version(unpacked):
-    text = run("zcat", unpacked / "usr/share/doc/aks-node-agent/changelog.gz")
+    text = run("zcat", unpacked / "usr/share/doc/aks-node-agent/NEWS.gz")
     assert re.search(r"(?m)^## (.*)", text)[1] == __version__
 
 

@@ -72,7 +72,7 @@ def undisturbed(rig, last=STAGES[-1]):
 
 
 def disturbed(rig, references, seed):
-    """How the end state differs from the reference's, after the seed's blows in the seed's stage."""
+    """How the end state differs from the reference's, after the seed's blows in its stage."""
     chance, node, blow, stage = random.Random(seed), _fresh_node(rig), blow_of(seed), stage_of(seed)
     for earlier in STAGES[: STAGES.index(stage)]:
         _begin(node, earlier)
