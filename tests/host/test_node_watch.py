@@ -45,12 +45,13 @@ class Scripted:
                 request.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
             request.wfile.write(b"0\r\n\r\n")
 
-    def answer(self, answer):
+    def answer(self, answer, meanwhile=lambda: None):
         """Returns the query of the request that gets it, and the name in its certificate."""
         request = self.requests.get(timeout=60)
         query = {key: value for key, (value,) in parse_qs(urlsplit(request.path).query).items()}
         assert query["fieldSelector"] == "metadata.name=aks-node-0"
         query["user"] = request.connection.getpeercert()["subject"][0][0][1]
+        meanwhile()
         self.answers.put(answer)
         return query
 
@@ -99,10 +100,10 @@ def test_an_event_is_passed_on_while_the_watch_stays_open(server):
 
 
 @pytest.mark.parametrize("trouble", [401, 429, 503, [b"<html>\n"], [{"type": "ERROR"}]])
-def test_it_backs_off_through_an_outage_and_says_so_once(server, trouble):
+def test_it_backs_off_through_an_outage_and_says_so_once(server, trouble, machine):
     server.answer(trouble)
-    server.answer(503)
-    server.answer(503)
+    for _ in range(2):  # An answer that is slow to fail is no sign of health.
+        server.answer(503, lambda: machine.host.clock.sleep(15))
     assert [server.next_seen() for _ in range(3)] == [None] * 3
     server.lists("30")
     assert (server.pauses, len(server.said)) == ([1, 2, 3], 1)

@@ -4,7 +4,7 @@ import pytest
 
 from aks_node_agent.gpu import partitioner
 from aks_node_agent.node.lifecycle import Request
-from tests.support.labelled import BALANCED, OWN, WHOLE
+from tests.support.labelled import BALANCED, CONFIG, OWN, STATE, WHOLE
 
 TO_WHOLE = ("apply", "--force", "--mig-layout", "7g")
 
@@ -92,16 +92,40 @@ def test_nothing_is_evicted_from_a_gpu_that_cannot_come_free(new_fleet):
         assert why in fleet.answer["reason"]
 
 
-def test_a_pod_that_arrives_just_before_the_change_is_waited_for(fleet, monkeypatch):
+@pytest.mark.parametrize("first_is_busy", [False, True])
+def test_a_pod_that_arrives_just_before_the_change_is_waited_for(fleet, monkeypatch, first_is_busy):
     apply = partitioner.apply
 
     def with_a_new_pod(*arguments, **options):
         monkeypatch.setattr(partitioner, "apply", apply)
-        fleet.run_pod("late", "4g.40gb")
+        fleet.run_pod("late", "4g.40gb", gpu=1)
         return apply(*arguments, **options)
 
     monkeypatch.setattr(partitioner, "apply", with_a_new_pod)
-    assert (fleet.label("7g"), fleet.settle(5), fleet.layouts) == ("pending",) * 2 + ([OWN, WHOLE],)
+    if first_is_busy:
+        fleet.run_pod("trainer", "4g.40gb")
+    fleet.during_pauses(lambda: [fleet.end_pod(name) for name in ("late", "trainer")])
+    assert (fleet.agent.run(*TO_WHOLE, "--when-busy", "wait").code, fleet.layouts) == (
+        0,
+        [WHOLE] * 2,
+    )
+
+
+def test_removing_the_label_and_its_state_calls_a_wait_off(new_fleet):
+    fleet = new_fleet.start(count=1)
+    fleet.run_pod("trainer", "4g.40gb")
+    assert (fleet.label("7g"), fleet.cordoned) == ("pending", True)
+    assert (fleet.edit({CONFIG: None, STATE: None}), fleet.cordoned) == (None, False)
+    assert list(fleet.node["metadata"]["annotations"]) == ["aks-node-agent/version"]
+
+
+def test_an_unforced_apply_keeps_the_resource_names_while_it_waits(new_fleet):
+    fleet = new_fleet.start(
+        {"gpu_config": {"gpu_instance_profile": "MIG7g", "enable_managed_gpu": True}}
+    )
+    fleet.run_pod("trainer", "7g.80gb")
+    ran = fleet.agent.run("apply", "--mig-layout", "2x3g", "--when-busy", "wait", "--timeout", 1)
+    assert (ran.code, fleet.plugin.offered) == (184, {"gpu": 2})
 
 
 def test_gpus_change_together_under_a_plugin_that_may_need_them_alike(new_fleet):
@@ -109,6 +133,9 @@ def test_gpus_change_together_under_a_plugin_that_may_need_them_alike(new_fleet)
     fleet.plugin.run_as_pod("single")
     fleet.run_pod("trainer", "7g.80gb")
     assert (fleet.label("2x3g"), fleet.layouts) == ("pending", [WHOLE, WHOLE])
+    fleet.run_pod("daemon", "7g.80gb", gpu=1, ownerReferences=[{"kind": "DaemonSet"}])
+    assert (fleet.label("2x3g", "evict"), fleet.api.evicted) == ("pending", [])
+    fleet.end_pod("daemon")
     fleet.end_pod("trainer")
     assert (fleet.settle(5), fleet.plugin.offered) == ("success", {"gpu": 4})
 
@@ -119,7 +146,8 @@ def test_apply_refuses_by_default_and_asks_for_force_before_it_evicts(unlabelled
     assert fleet.agent.run(*TO_WHOLE).code == 184
     assert fleet.agent.run("apply", "--mig-layout", "7g", "--when-busy", "evict").code == 185
     assert fleet.agent.run("mig", "apply", "--force", "7g").code == 184
-    assert (fleet.events, fleet.api.evicted, fleet.layouts) == (["Refused"] * 3, [], [OWN, OWN])
+    assert fleet.agent.run("mig", "apply", "7g").code == 185
+    assert (fleet.events, fleet.api.evicted, fleet.layouts) == (["Refused"] * 4, [], [OWN, OWN])
 
 
 def test_apply_waits_beside_the_health_checks_and_is_rolled_back_as_one_change(unlabelled):
@@ -160,12 +188,19 @@ def test_the_cordon_of_an_interrupted_or_killed_apply_is_lifted(unlabelled, endi
     assert not unlabelled.cordoned
 
 
-def test_a_later_apply_replaces_a_waiting_one(unlabelled):
-    fleet = unlabelled
-    fleet.during_pauses(lambda: fleet.agent.run("apply", "--force", "--mig-layout", "4g"))
-    ran = fleet.agent.run(*TO_WHOLE, "--when-busy", "wait")
-    assert (ran.code, "a later change has replaced" in ran.err) == (184, True)
-    assert (fleet.layouts, fleet.cordoned) == ([["4g.40gb"]] * 2, False)
+def test_a_later_apply_replaces_a_waiting_one(new_fleet):
+    fleet = new_fleet.start(count=1, mig_control="payload")
+    fleet.run_pod("trainer", "4g.40gb")
+    fleet.agent.daemon.submit(Request(mig_layout="2x3g", force=True, when_busy="wait"))
+    fleet.settle()
+    fleet.during_pauses(
+        lambda: (fleet.agent.wake(), seen.append(fleet.cordoned), fleet.end_pod("trainer"))
+    )
+    seen = []
+    assert (fleet.agent.run(*TO_WHOLE, "--when-busy", "wait").code, seen) == (0, [True])
+    job = fleet.agent.run("status", "--json").json["last_job"]
+    assert (job["exit_code"], "a later change has replaced" in job["error"]) == (184, True)
+    assert (fleet.layouts, fleet.cordoned) == ([WHOLE], False)
 
 
 def test_a_job_on_the_bus_waits_as_the_setting_says(new_fleet):

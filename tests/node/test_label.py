@@ -128,7 +128,7 @@ def test_an_idle_node_asks_nothing_and_drift_ends_its_success(new_fleet):
     assert (fleet.settle(), writes(fleet)) == ("success", [])
     fleet.nvml.empty()
     assert (fleet.settle(30), "is not on GPUs 0-1" in fleet.answer["reason"]) == ("failed", True)
-    assert (fleet.agent.run("apply").code, fleet.settle()) == (0, "success")
+    assert (fleet.edit({STATE: None}), fleet.layouts) == ("success", [WHOLE] * 2)
 
 
 def test_a_kill_in_the_middle_is_finished_and_uncordoned(fleet, monkeypatch):
@@ -164,6 +164,12 @@ def test_a_pool_label_is_used_before_kubelet_starts_and_is_then_the_operators(ne
     rolled_back = fleet.agent.run("apply", "--rollback", "--json")
     assert "sysctl" in json.dumps(rolled_back.json["changes"])
     assert (fleet.settle(), fleet.answer["config"], fleet.nvml.calls()) == ("success", "2x3g", [])
+
+    fleet.label("7g")
+    fleet.agent.configure(mig_control="payload")
+    for options in (("--mig-layout", "4g"), ("--rollback",)):
+        assert fleet.agent.run("apply", "--force", *options).code == 0
+    assert fleet.layouts == [WHOLE] * 2
 
 
 def test_a_pool_label_that_is_unknown_at_first_does_not_fail_the_node(new_fleet):
@@ -217,6 +223,8 @@ class TestAModeChangeThatNeedsAReboot:
         return fleet
 
     def test_it_is_left_to_kured_and_finished_by_the_boot(self, fleet):
+        assert fleet.agent.run("apply").code == 194
+        assert (fleet.settle(), fleet.machine.files.exists(SENTINEL)) == ("pending", True)
         assert (fleet.settle(7200), fleet.machine.ran("systemctl", "reboot")) == ("pending", [])
         assert reboot(fleet).state == "ready"
         assert (fleet.settle(), fleet.cordoned, fleet.layouts) == ("success", False, [WHOLE] * 2)

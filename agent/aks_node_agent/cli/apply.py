@@ -156,7 +156,7 @@ def _apply_and_wait(host: Host, request: "Request") -> "Outcome":
             request = replace(request, waiting=outcome.waiting)
             host.sleep(busy.PAUSE_SECONDS)
     except KeyboardInterrupt:
-        cordon.give_up(host)
+        cordon.give_up(host, request.waiting.ticket if request.waiting else "")
         raise
     return outcome
 

@@ -265,22 +265,27 @@ def _require_mig_possible(host: Host, layout: NodeLayout) -> None:
 
 
 def _partition(host: Host, layout: NodeLayout, force: bool, as_json: bool) -> None:
-    _require_mig_possible(host, layout)
-    if not force and (accepted := _accepted_layout(host)) and _share_a_gpu(accepted, layout):
-        raise Failure(
-            f"this node's payload sets the layout to {accepted}, and the next boot restores it",
-            ExitCode.NEEDS_FORCE,
-            hint="Use `aks-node-agent apply --mig-layout LAYOUT` for a lasting change, or --force.",
-        )
-    with _interruptible():
-        watched = replace(host, progress=show_progress, warn=show_warning)
-        try:
+    try:
+        _require_mig_possible(host, layout)
+        if not force and (accepted := _accepted_layout(host)) and _share_a_gpu(accepted, layout):
+            raise Failure(
+                f"this node's payload sets the layout to {accepted}, and the next boot restores it",
+                ExitCode.NEEDS_FORCE,
+                hint="Use `aks-node-agent apply --mig-layout LAYOUT` for a lasting change, "
+                "or --force.",
+            )
+        with _interruptible():
+            watched = replace(host, progress=show_progress, warn=show_warning)
             outcome = partitioner.apply(watched, layout)
-        except Failure as failure:
-            is_refusal = failure.code in (ExitCode.MIG_LAYOUT, ExitCode.MIG_IN_USE)
-            reason: LayoutReason = "MigLayoutRefused" if is_refusal else "MigLayoutFailed"
-            _post_event(host, reason, f"`mig apply {layout.text}`: {failure.cause}")
-            raise
+    except Failure as failure:
+        is_refusal = failure.code in (
+            ExitCode.MIG_LAYOUT,
+            ExitCode.MIG_IN_USE,
+            ExitCode.NEEDS_FORCE,
+        )
+        reason: LayoutReason = "MigLayoutRefused" if is_refusal else "MigLayoutFailed"
+        _post_event(host, reason, f"`mig apply {layout.text}`: {failure.cause}")
+        raise
     if outcome.plan.changes:
         _post_event(host, "MigLayoutChanged", f"`mig apply` has put {layout.text} on the GPUs")
     if as_json:

@@ -37,6 +37,7 @@ class NodeWatch:
         self._host = replace(host, cancellation=Cancellation())
         self._listener = listener
         self._version = ""
+        self._failures = 0
         self._stopped = Flag()
         self._thread = Thread(target=self._run, name="node-watch", daemon=True)
         self._thread.start()
@@ -47,23 +48,17 @@ class NodeWatch:
         self._thread.join()
 
     def _run(self) -> None:
-        host, failures = self._host, 0
         with contextlib.suppress(Cancelled):
-            while not self._stopped.wait(back_off(failures) if failures else 0):
-                started, cause = host.clock.now(), ""
+            while not self._stopped.wait(back_off(self._failures) if self._failures else 0):
+                self._failures += 1  # Even a watch that ends at once must not become a busy loop.
                 try:
                     with as_failure():
                         self._watch()
                 except Failure as failure:
-                    cause, self._version = failure.cause, ""
+                    self._version, self._failures = "", self._failures or 1
                     self._listener(None)
-                if host.clock.now() - started >= _STEADY_SECONDS:
-                    failures = 0
-                elif not cause:  # A watch that ends at once must not become a busy loop either.
-                    failures += 1
-                failures += bool(cause)
-                if cause and failures == 1:
-                    host.progress(f"the watch of the Node has ended: {cause}; trying again")
+                    if self._failures == 1:
+                        self._host.progress(f"the watch of the Node has ended: {failure.cause}")
 
     def _watch(self) -> None:
         if not (node := Node.of(self._host)):
@@ -78,8 +73,13 @@ class NodeWatch:
         path += f"&resourceVersion={self._version}"
         with node.server.stream(path, seconds + _MARGIN_SECONDS) as response:
             _keep_alive(response.raw.fileno())
-            for line in filter(None, response.iter_lines(chunk_size=None)):
-                self._take(json.loads(line))
+            opened = self._host.clock.now()
+            try:
+                for line in filter(None, response.iter_lines(chunk_size=None)):
+                    self._take(json.loads(line))
+            finally:
+                if self._host.clock.now() - opened >= _STEADY_SECONDS:
+                    self._failures = 0
 
     def _take(self, event: dict[str, Any]) -> None:
         kind, found = event["type"], event["object"]

@@ -3,6 +3,7 @@
 No lock is held while it waits. Its caller makes the same request again, with the `Waiting` in it.
 """
 
+import os
 from dataclasses import replace
 
 from aks_node_agent.config.failure import Failure
@@ -13,6 +14,7 @@ from aks_node_agent.gpu.mig_ownership import owned_gpus
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.mig.model import GpuInUse
+from aks_node_agent.mig.per_gpu import PerGpuLayout
 from aks_node_agent.mig.planner import WHOLE_GPU
 from aks_node_agent.node.lifecycle import Attempt, Ending, Event, Trigger, Waiting
 from aks_node_agent.node.payloads import StoredPayload
@@ -43,21 +45,16 @@ class Policy:
             obstacle.cause, obstacle.transient = "; ".join(filter(None, (cause, notes))), False
             raise obstacle
 
-    def waiting(
-        self,
-        obstacle: Failure,
-        payload: StoredPayload | None,
-        in_force: StoredPayload | None,
-        notes: str = "",
-    ) -> Waiting:
-        return Waiting(self._since, obstacle.cause, notes, payload, in_force)
+    def waiting(self, obstacle: Failure, payload: StoredPayload | None, notes: str = "") -> Waiting:
+        before, is_label = self._request.waiting, self._request.label
+        ticket = before.ticket if before else "" if is_label else os.urandom(8).hex()
+        return Waiting(self._since, obstacle.cause, notes, payload, ticket)
 
-    def with_waiting(self, attempt: Attempt, node: NodeState) -> Attempt:
+    def with_waiting(self, attempt: Attempt) -> Attempt:
         """Turn the two other failures that may pass by themselves into a wait."""
         failure = attempt.failure
-        if attempt.ending is Ending.FAILED:  # A pod has taken a slice since the gate.
-            is_busy = isinstance(failure, GpuInUse) and not failure.transient
-            may_pass = is_busy and self.when_busy != "refuse"
+        if attempt.ending is Ending.FAILED:
+            may_pass = has_met_new_pod(attempt) and self.when_busy != "refuse"
         else:  # The label has no caller who could try again.
             is_refusal = attempt.ending in (Ending.ERROR, Ending.REFUSED)
             may_pass = is_refusal and failure.transient and bool(self._request.label)
@@ -67,11 +64,29 @@ class Policy:
             self.require_time_left(failure)
         except Failure:
             return attempt
-        return replace(attempt, waiting=self.waiting(failure, attempt.payload, node.accepted))
+        return replace(attempt, waiting=self.waiting(failure, attempt.payload))
+
+
+def has_met_new_pod(attempt: Attempt) -> bool:
+    """Return True if a run has failed because a pod has taken a slice since the gate."""
+    return isinstance(attempt.failure, GpuInUse) and not attempt.failure.transient
+
+
+def can_change_one_by_one(host: Host, node: NodeState, wanted: StoredPayload) -> bool:
+    """Return False if the GPUs have to change together."""
+    if not (accepted := node.accepted) or node.has_work_left:
+        return False
+    facts = Facts(host, accepted.instance)
+    # Under the strategy `single`, somebody else's plugin would exit over GPUs that differ.
+    is_managed = intent.advertiser(accepted.config, facts)
+    if [*advertised_resources(host)] == [WHOLE_GPU] and not is_managed:
+        return False
+    layout, ours = intent.layout(wanted.config, facts), owned_gpus(host) or ()
+    return not partitioner.plan(host, layout or PerGpuLayout({}), released=ours).reboot_likely
 
 
 def interim_payload(
-    host: Host, node: NodeState, wanted: StoredPayload, blocker: GpuInUse
+    host: Host, accepted: StoredPayload, wanted: StoredPayload, blocker: GpuInUse
 ) -> StoredPayload | None:
     """Return the accepted payload with the wanted layout on each free GPU, if that changes any.
 
@@ -80,14 +95,7 @@ def interim_payload(
     from aks_node_agent.gpu.layout_resolver import layout_for_node
     from aks_node_agent.gpu.layout_sources import listed_gpus
 
-    if not (accepted := node.accepted) or node.has_work_left:
-        return None
     facts = Facts(host, accepted.instance)
-    # Under the strategy `single`, somebody else's plugin would exit over GPUs that differ.
-    if [*advertised_resources(host)] == [WHOLE_GPU] and not intent.advertiser(
-        accepted.config, facts
-    ):
-        return None
     old, new = (intent.layout(it.config, facts) for it in (accepted, wanted))
     busy, gpus = {holder.gpu for holder in blocker.holders}, listed_gpus(host)
     chosen = {gpu.index: old if gpu.index in busy else new for gpu in gpus}
@@ -96,7 +104,7 @@ def interim_payload(
         return None
     layout = layout_for_node(parts, gpus, None)
     plan = partitioner.plan(host, layout, released=owned_gpus(host) or ())
-    if not plan.changes or plan.blocker or plan.reboot_likely:
+    if not plan.changes or plan.blocker:
         return None
     origin = f"an unfinished change to {new.text if new else 'no layout'}"
     return accepted.overridden(layout, origin, wanted.label or accepted.label, interim=True)

@@ -1,37 +1,25 @@
 """Keeps new pods off the node while instances go, and lifts only a cordon that the agent set."""
 
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from aks_node_agent.config.failure import Failure, as_failure
 from aks_node_agent.host import records
-from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import CORDON_ANNOTATION, Node, is_cordoned_by_agent
 from aks_node_agent.host.machine import Host
+from aks_node_agent.node import waiting_apply
 from aks_node_agent.node.payloads import load_accepted
 from aks_node_agent.node.run import with_proxy
 
 _API_SECONDS = 10
-_LEASE_SECONDS = 60
-
-
-@dataclass
-class _Hold:
-    """Says that the Node may be cordoned, and for whom. Only its annotation says that it is."""
-
-    for_label: bool = False
-    """The label's answer lifts it, so that it lasts through a kill or a reboot."""
-    boot_id: str = ""
-    until: float = 0
-    """A waiting `apply` holds no lock, so it keeps moving this on. If it is killed, this passes."""
 
 
 def cordon(host: Host, *, for_label: bool) -> None:
     """Cordon the Node. Only the label needs that to succeed: `apply` works in an API outage."""
     if not (node := Node.of(host.within(_API_SECONDS))):
         return
-    if not (hold := _load(host)) or (for_label and not hold.for_label):
-        records.CORDON.save(host, asdict(_Hold(for_label)))
+    # The record says that the Node may be cordoned. Only its annotation says that it is.
+    if (held_for_label := _is_for_label(host)) is None or (for_label and not held_for_label):
+        records.CORDON.save(host, {"for_label": for_label})
     try:
         if node.update(_cordon_patch):
             host.progress("cordoned the Node")
@@ -42,21 +30,13 @@ def cordon(host: Host, *, for_label: bool) -> None:
         host.warn(failure.cause)
 
 
-def keep(host: Host) -> None:
-    """Keep the cordon of an `apply` until its next try."""
-    if (hold := _load(host)) and not hold.for_label:
-        lease = _Hold(False, Facts(host).boot_id, host.clock.now() + _LEASE_SECONDS)
-        records.CORDON.save(host, asdict(lease))
-
-
-def lift(host: Host, *, label_in_control: bool, has_waited: bool) -> None:
+def lift(host: Host, *, label_in_control: bool) -> None:
     """Lift the cordon unless a change still needs it. If this fails, the next call tries again.
 
-    `has_waited` says that the caller is the `apply` which has kept it.
+    The label's cordon is left to the label's answer, so that it lasts through a kill or a reboot.
     """
-    if not (hold := _load(host)) or (hold.for_label and label_in_control):
-        return
-    if hold.boot_id == Facts(host).boot_id and host.clock.now() < hold.until and not has_waited:
+    for_label = _is_for_label(host)
+    if for_label is None or (for_label and label_in_control) or waiting_apply.is_alive(host):
         return
     try:
         with as_failure():
@@ -67,16 +47,18 @@ def lift(host: Host, *, label_in_control: bool, has_waited: bool) -> None:
         host.progress(f"the Node stays cordoned for now: {failure.cause}")
 
 
-def give_up(host: Host) -> None:
+def give_up(host: Host, ticket: str) -> None:
     """Lift the cordon of an `apply` that was interrupted."""
+    if waiting_apply.holds_turn(host, ticket):
+        waiting_apply.cancel(host)
     if is_for_apply(host):
         accepted, _ = load_accepted(host)
         host = with_proxy(host, accepted.config) if accepted else host
-        lift(host, label_in_control=False, has_waited=True)
+        lift(host, label_in_control=False)
 
 
 def is_for_apply(host: Host) -> bool:
-    return bool((hold := _load(host)) and not hold.for_label)
+    return _is_for_label(host) is False
 
 
 def uncordon_patch(node: dict[str, Any]) -> dict[str, Any]:
@@ -92,5 +74,5 @@ def _cordon_patch(node: dict[str, Any]) -> dict[str, Any]:
     return {"spec": {"unschedulable": True}, "metadata": {"annotations": annotations}}
 
 
-def _load(host: Host) -> _Hold | None:
-    return records.CORDON.load_as(host, _Hold)
+def _is_for_label(host: Host) -> bool | None:
+    return records.CORDON.load(host, lambda it: bool(it["for_label"]))

@@ -12,23 +12,23 @@ _API_SECONDS = 60
 _STATIC_POD_ID = "kubernetes.io/config.mirror"
 
 
-def evict(host: Host, holders: Sequence[Holder]) -> str:
+def evict(host: Host, holders: Sequence[Holder], *, one_by_one: bool) -> str:
     """Ask once for the eviction of each holder's pod. Return what stands in the way, or ""."""
     try:
         with as_failure():
             if not (node := Node.of(host.within(_API_SECONDS))):
                 raise Failure("kubelet has no credential")
-            return "; ".join(dict.fromkeys(_evict(node, holders)))
+            return "; ".join(dict.fromkeys(_evict(node, holders, one_by_one)))
     except Failure as failure:
         return f"no pod can be evicted: {failure.cause}"
 
 
-def _evict(node: Node, holders: Sequence[Holder]) -> Iterator[str]:
+def _evict(node: Node, holders: Sequence[Holder], one_by_one: bool) -> Iterator[str]:
     pods = {_uid_on_node(pod): pod for pod in node.pods()}
     lasting = {it: why for it in holders if (why := _why_it_stays(it, pods.get(it.pod)))}
     yield from lasting.values()
     # Such a GPU cannot change anyway, so its other pods would lose their work for nothing.
-    blocked = {holder.gpu for holder in lasting}
+    blocked = {holder.gpu for holder in (lasting if one_by_one or not lasting else holders)}
     for uid in dict.fromkeys(it.pod for it in holders if it.gpu not in blocked):
         if (pod := pods.get(uid)) and not pod["metadata"].get("deletionTimestamp"):
             if refusal := node.evict(pod):

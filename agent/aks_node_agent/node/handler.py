@@ -13,7 +13,7 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
-from aks_node_agent.node import agentbaker, cordon, lifecycle, payloads, reboot
+from aks_node_agent.node import agentbaker, cordon, lifecycle, payloads, reboot, waiting_apply
 from aks_node_agent.node.conclusion import (
     HeldWarnings,
     report_edits,
@@ -116,7 +116,7 @@ class _Handler:
     def handle(self) -> Outcome:
         try:
             with as_failure():
-                attempt = self._runner.policy.with_waiting(self._attempt(), self._node)
+                attempt = self._runner.policy.with_waiting(self._attempt())
                 outcome = self._settle(attempt)
                 events = layout_events(self._reporter, self._node, self._trigger, attempt, outcome)
                 if outcome.store is Store.ROLL_BACK:
@@ -283,18 +283,19 @@ class _Handler:
 
     def _tell_of_layout(self, events: list[LayoutEvent], attempt: Attempt) -> None:
         """Post the Events, and lift the cordon unless the change still waits."""
-        payload, request = self._node.accepted or attempt.payload, self._trigger.request
+        before, after = self._trigger.request.waiting, attempt.waiting
+        if after and after.ticket:
+            waiting_apply.renew(self._host, after.ticket)
+        elif before and waiting_apply.holds_turn(self._host, before.ticket):
+            waiting_apply.cancel(self._host)
+        payload = self._node.accepted or attempt.payload
         if not (payload and (events or records.CORDON.exists(self._host))):
             return
         host = self._held.api_host(payload)
         for reason, message in events:
             post_layout_event(host, reason, self._reporter.redact(message))
-        if attempt.waiting:
-            cordon.keep(host)
-        else:
-            in_control = mig_label.is_in_control(Facts(host, payload.instance))
-            has_waited = bool(request.waiting and not request.label)
-            cordon.lift(host, label_in_control=in_control, has_waited=has_waited)
+        in_control = mig_label.is_in_control(Facts(host, payload.instance))
+        cordon.lift(host, label_in_control=in_control)
 
     def _store(self, outcome: Outcome, payload: StoredPayload | None) -> None:
         if outcome.report is Report.PLATFORM:

@@ -75,7 +75,7 @@ def follow(host: Host) -> float | None:
     if not in_control:
         _step_aside(host, node, with_state=True)
     elif not (label.name or state_of(found) or state.accepted.label or state.only_layout):
-        _warn(host, "")
+        _step_aside(host, node)
     elif managers := plugin_pods.find(node, [plugin_pods.MIG_MANAGER]):
         _step_aside(host, node, f"is left to NVIDIA's mig-manager, {managers[0]}")
     else:
@@ -120,7 +120,8 @@ class _Follower:
         self._saved = saved = records.MIG_LABEL.load_as(host, _Progress)
         self._progress = fresh = _Progress(_wish(found), Facts(host).boot_id)
         # Removing the state label is how an operator asks for another try.
-        if saved and saved.wish == fresh.wish and state_of(found):
+        self._is_retry = saved and not (saved.wish == fresh.wish and state_of(found))
+        if saved and not self._is_retry:
             same_boot = saved.boot_id == fresh.boot_id
             carried = replace(fresh, reboot_asked_in=saved.reboot_asked_in)
             self._progress = replace(saved) if same_boot else carried
@@ -150,7 +151,11 @@ class _Follower:
             post_layout_event(self._node.server.host, "MigLayoutRefused", f"{self._label}: {cause}")
             return self._failed(cause)
         is_done = self._accepted.follows(self._label.key) and not self._state.only_layout
-        if not (is_done or self._awaits_reboot()):
+        if is_done and self._progress.since is None:
+            answer = self._read_back()
+            if not (self._is_retry and answer.state == "failed"):
+                return answer
+        if not self._awaits_reboot():
             outcome = self._apply(cast(WhenBusy, when_busy) or None)
             if waiting := outcome.waiting:
                 self._progress.notes = waiting.notes
@@ -184,7 +189,7 @@ class _Follower:
         progress = self._progress
         if progress.reboot_asked_in not in ("", progress.boot_id):  # Else kured would never stop.
             return self._failed("a reboot has not changed the MIG mode. Redeploy the VM.")
-        progress.reboot_asked_in = progress.boot_id
+        progress.reboot_asked_in, progress.since = progress.boot_id, None
         return Answer("pending", "the change of MIG mode needs a reboot")
 
     def _read_back(self) -> Answer:

@@ -52,8 +52,8 @@ class Waiting:
     """Why pods have not been evicted."""
     payload: StoredPayload | None = None
     """What the request has come to mean at the first try."""
-    in_force: StoredPayload | None = None
-    """If the next try finds another accepted payload, a later change has replaced this one."""
+    ticket: str = ""
+    """Tells this `apply` from a later one, which replaces it."""
 
     def __str__(self) -> str:
         return "; ".join(filter(None, (self.cause, self.notes)))

@@ -165,9 +165,9 @@ def _sync_spare(host: Host) -> None:
 
 
 def _is_worth_returning_to(older: StoredPayload, newer: StoredPayload) -> bool:
-    if older.label or newer.label:  # Only the label undoes what the label has done.
-        return older.raw.content != newer.raw.content
-    return older.digest != newer.digest and not older.interim
+    if newer.label or (older.label and not newer.resolved_layout):
+        return older.raw.content != newer.raw.content  # Only the label undoes the label's change.
+    return older.digest != newer.digest and (bool(older.label) or not older.interim)
 
 
 def remove_accepted(host: Host) -> None:

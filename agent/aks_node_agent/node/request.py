@@ -9,7 +9,7 @@ from aks_node_agent.gpu import intent, mig_label
 from aks_node_agent.host import imds, records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.node import agentbaker, label_layout
+from aks_node_agent.node import agentbaker, label_layout, waiting_apply
 from aks_node_agent.node.lifecycle import Action, Event, Request, Trigger, is_first_provisioning
 from aks_node_agent.node.payloads import StoredPayload
 from aks_node_agent.node.state import NodeState, Vm, is_ours
@@ -64,7 +64,7 @@ def chosen_payload(host: Host, node: NodeState, request: Request, action: Action
     if request.label:
         return chosen if request.rollback else label_layout.of_node(host, node, request.label)
     if request.waiting:
-        if node.accepted != request.waiting.in_force:
+        if not waiting_apply.holds_turn(host, request.waiting.ticket):
             raise Failure("a later change has replaced this one", ExitCode.MIG_IN_USE)
         return chosen
     if not request.names_layout:

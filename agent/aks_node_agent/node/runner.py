@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from aks_node_agent.config.failure import Failure, as_failure
+from aks_node_agent.config.failure import Failure, NeedsForce, as_failure
 from aks_node_agent.engine.events import RunStarted
 from aks_node_agent.host import records
 from aks_node_agent.mig.model import GpuInUse
-from aks_node_agent.node import agentbaker, busy, cordon, lifecycle, payloads, reboot
+from aks_node_agent.node import agentbaker, busy, cordon, lifecycle, payloads, reboot, waiting_apply
 from aks_node_agent.node.conclusion import (
     HeldWarnings,
     report_layout,
@@ -58,11 +58,12 @@ class Runner:
     def gated_run(self, node: NodeState, payload: StoredPayload, *, is_new: bool) -> Attempt:
         """Run the payload if the gate admits it. A caller's, or a new one, is validated first."""
         host, request = self._held.host, self._trigger.request
-        is_resumed = node.only_layout and not self._trigger.has_caller
+        is_candidate = node.candidate and payload.digest == node.candidate.digest
+        is_resumed = node.only_layout and (is_candidate or not self._trigger.has_caller)
         kind = Kind(
             request.force or node.forced == payload.digest, bool(request.label or is_resumed)
         )
-        # A waiting change has passed the gate once, and its interim layouts have other names.
+        # A waiting change has passed the gate once, with the resource names that it began with.
         is_decided = kind.only_layout or request.waiting
         forced = PHASES if kind.force else LAYOUT_PHASES if is_decided else ()
         try:
@@ -74,6 +75,8 @@ class Runner:
                     recover_ledger(host, node.accepted)
                 may_wait = self.policy.when_busy != "refuse"
                 found = gate(host, node, payload, kind.phases, forced=forced, may_wait=may_wait)
+                if self._trigger.has_caller and not request.waiting:
+                    waiting_apply.cancel(host)
                 if found.blocker:
                     self.policy.require_time_left(found.blocker)
                 if found.needs_cordon:
@@ -89,16 +92,30 @@ class Runner:
     def _make_room(self, node: NodeState, payload: StoredPayload, blocker: GpuInUse) -> Attempt:
         """Evict what the policy allows, change the GPUs that are free, and wait for the others."""
         host, policy = self._held.api_host(node.accepted or payload), self.policy
-        notes = evict(host, blocker.holders) if policy.when_busy == "evict" else ""
-        if not (interim := busy.interim_payload(host, node, payload, blocker)):
+        one_by_one = busy.can_change_one_by_one(host, node, payload)
+        is_evicting = policy.when_busy == "evict"
+        notes = evict(host, blocker.holders, one_by_one=one_by_one) if is_evicting else ""
+        waiting = policy.waiting(blocker, payload, notes)
+        if not (one_by_one and (interim := self._interim(node, payload, blocker))):
             if self._trigger.request.waiting:  # The first try has logged them.
                 self._held.texts.clear()
-            waiting = policy.waiting(blocker, payload, node.accepted, notes)
             return Attempt(Ending.REFUSED, blocker, payload, waiting=waiting)
         attempt = self.run(node, interim, Kind(only_layout=True), self._reporter.seconds)
-        if attempt.ending not in _SUCCESSES:
-            return attempt
-        return replace(attempt, waiting=policy.waiting(blocker, payload, interim, notes))
+        goes_on = attempt.ending in _SUCCESSES or busy.has_met_new_pod(attempt)
+        return replace(attempt, waiting=waiting if goes_on else None)
+
+    def _interim(
+        self, node: NodeState, payload: StoredPayload, blocker: GpuInUse
+    ) -> StoredPayload | None:
+        assert node.accepted
+        host, request = self._held.host, self._trigger.request
+        interim = busy.interim_payload(host, node.accepted, payload, blocker)
+        if interim and not (request.force or request.label):
+            try:  # A time-out would leave its resource names in force.
+                gate(host, node, interim, LAYOUT_PHASES, forced=(), may_wait=True)
+            except NeedsForce:
+                return None
+        return interim
 
     def run(
         self,
