@@ -2,9 +2,12 @@ import os
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
+from tests.rig import network
 from tests.rig.rig import open_rig
 from tests.rig.support import CHECKOUT, run
+from tests.support.payloads import b64
 
 RIG = pytest.StashKey()
 
@@ -39,6 +42,37 @@ def pip_install(tmp_path_factory):
         return environment
 
     return install
+
+
+@pytest.fixture
+def published(rig):
+    """What kubeadm would add to the rig's cluster. The admin's own address is on loopback."""
+    cluster = rig.cluster
+    cluster.wait_until_up()
+    entry = {
+        "server": f"https://{network.API_SERVER_NAME}",
+        "certificate-authority-data": b64(cluster.ca_pem),
+    }
+    objects = {
+        "kube-public/configmaps/cluster-info": {
+            "data": {"kubeconfig": yaml.safe_dump({"clusters": [{"cluster": entry, "name": ""}]})}
+        },
+        "kube-system/configmaps/coredns": {
+            "data": {
+                "Corefile": f".:53 {{\n    kubernetes {network.CLUSTER_DOMAIN} in-addr.arpa ip6.arpa\n}}\n"
+            }
+        },
+        "kube-system/services/kube-dns": {
+            "spec": {"clusterIP": network.DNS_ADDRESS, "ports": [{"port": 53, "protocol": "UDP"}]}
+        },
+    }
+    for path, body in objects.items():
+        collection, _, name = path.rpartition("/")
+        metadata = {"name": name, "labels": {"k8s-app": "kube-dns"}}
+        cluster.create(f"/api/v1/namespaces/{collection}", {"metadata": metadata, **body})
+    yield
+    for path in objects:
+        cluster.request("DELETE", f"/api/v1/namespaces/{path}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,7 +1,5 @@
 """`kubectl label` changes the partitions of a node with pods. The tests share one VM, in order."""
 
-import json
-
 import pytest
 
 from tests.rig.support import wait_until
@@ -32,14 +30,6 @@ def is_cordoned(node):
     return node.kubernetes_node()["spec"].get("unschedulable", False)
 
 
-def wait_for_reason(node, text):
-    def says_so():
-        annotations = node.kubernetes_node()["metadata"]["annotations"]
-        return text in json.loads(annotations["aks-node-agent/mig-status"])["reason"]
-
-    wait_until(says_so, f"the reason to be {text}")
-
-
 def run_pod_on(node, name, profile):
     node.run_pod(name, resources={"limits": {f"nvidia.com/mig-{profile}": "1"}})
 
@@ -58,7 +48,7 @@ def test_the_pools_label_is_the_first_layout_that_the_node_offers(node):
 def test_a_change_waits_for_a_pod_through_a_kill_while_cordoned(node):
     run_pod_on(node, "first", "2g.20gb")
     node.kubectl("label", "node", node.name, "--overwrite", f"{CONFIG}=7g")
-    wait_for_reason(node, "pod default/first")
+    node.wait_for_reason("pod default/first")
     assert (layouts(node), is_cordoned(node)) == ([BALANCED, WHOLE], True)
 
     killed = node.unit("aks-node-agent", "MainPID")
@@ -77,7 +67,7 @@ def test_an_eviction_waits_for_the_disruption_budget(node):
     node.cluster.create(BUDGETS, BUDGET)
     node.kubectl("annotate", "node", node.name, f"{WHEN_BUSY}=evict")
     node.kubectl("label", "node", node.name, f"{CONFIG}-")
-    wait_for_reason(node, "The disruption budget trainers needs 1 healthy pods")
+    node.wait_for_reason("The disruption budget trainers needs 1 healthy pods")
     assert (pods(node), is_cordoned(node)) == (["pod/bystander", "pod/trainer"], True)
 
     node.kubectl("delete", "pdb", "trainers")
@@ -91,7 +81,7 @@ def test_a_power_cut_while_cordoned_leaves_no_cordon(node):
     run_pod_on(node, "last", "4g.40gb")
     node.kubectl("annotate", "node", node.name, f"{WHEN_BUSY}-")
     node.kubectl("label", "node", node.name, f"{CONFIG}=2x3g")
-    wait_for_reason(node, "pod default/last")
+    node.wait_for_reason("pod default/last")
     node.machine.power_off()
     node.kubectl("delete", "pod", "last", "--force")
     node.machine.power_on()

@@ -1,59 +1,16 @@
 """A node joins with nothing but what `new-payload` prints, and with each example."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import yaml
 
 from tests.rig import network
-from tests.rig.cluster import kubernetes_programs
-from tests.rig.rig import RUN_DIRECTORY
+from tests.rig.how_to import on_workstation
+from tests.rig.network import CLUSTER_DOMAIN, DNS_ADDRESS
 from tests.support.payloads import CA, EXAMPLES, TOKEN, b64
 
-DNS_ADDRESS, DOMAIN = "10.96.0.53", "rig.example"
 EXAMPLE_SERVER = "example-0a1b2c3d.hcp.westus3.azmk8s.io"
-
-
-@pytest.fixture
-def published(rig):
-    """What kubeadm would add to the rig's cluster. The admin's own address is on loopback."""
-    cluster = rig.cluster
-    cluster.reset()
-    entry = {
-        "server": f"https://{network.API_SERVER_NAME}",
-        "certificate-authority-data": b64(cluster.ca_pem),
-    }
-    objects = {
-        "kube-public/configmaps/cluster-info": {
-            "data": {"kubeconfig": yaml.safe_dump({"clusters": [{"cluster": entry, "name": ""}]})}
-        },
-        "kube-system/configmaps/coredns": {
-            "data": {"Corefile": f".:53 {{\n    kubernetes {DOMAIN} in-addr.arpa ip6.arpa\n}}\n"}
-        },
-        "kube-system/services/kube-dns": {
-            "spec": {"clusterIP": DNS_ADDRESS, "ports": [{"port": 53, "protocol": "UDP"}]}
-        },
-    }
-    for path, body in objects.items():
-        collection, _, name = path.rpartition("/")
-        metadata = {"name": name, "labels": {"k8s-app": "kube-dns"}}
-        cluster.create(f"/api/v1/namespaces/{collection}", {"metadata": metadata, **body})
-    yield
-    for path in objects:
-        cluster.request("DELETE", f"/api/v1/namespaces/{path}")
-
-
-def new_payload(home, *arguments):
-    command = [sys.executable, "-m", "aks_node_agent", "new-payload", *arguments]
-    environment = {
-        "PATH": f"{kubernetes_programs()}:{os.defpath}",
-        "HOME": str(home),
-        "KUBECONFIG": str(RUN_DIRECTORY / "kubeconfig"),
-    }
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
 def resolver_of_a_pod(node):
@@ -63,7 +20,7 @@ def resolver_of_a_pod(node):
 
 
 def test_a_node_joins_with_the_output_alone(rig, published, tmp_path):
-    made = new_payload(tmp_path, "--create-token", "--ttl", "2h")
+    made = on_workstation("aks-node-agent new-payload --create-token --ttl 2h", tmp_path)
     assert (made.returncode, "warning" in made.stderr) == (0, False), made.stderr
 
     node = rig.provision(made.stdout, source="custom-data")
@@ -74,7 +31,7 @@ def test_a_node_joins_with_the_output_alone(rig, published, tmp_path):
     assert f"system:bootstrap:{token[:6]}" in [each["spec"]["username"] for each in requests]
     resolver = resolver_of_a_pod(node)
     assert f"nameserver {DNS_ADDRESS}" in resolver
-    assert f"default.svc.{DOMAIN}" in resolver
+    assert f"default.svc.{CLUSTER_DOMAIN}" in resolver
 
 
 @pytest.mark.parametrize(

@@ -25,3 +25,6 @@ HOSTS_FILE = f"""\
 {API_SERVER_ADDRESS} {API_SERVER_NAME}
 {DOWNLOADS_ADDRESS} {" ".join(DOWNLOADS_NAMES)}
 """
+
+DNS_ADDRESS, CLUSTER_DOMAIN = "10.96.0.53", "rig.example"
+"""What the fixture `published` says of the cluster's DNS."""

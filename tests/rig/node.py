@@ -106,6 +106,15 @@ class Node:
             lambda: self.labels().get("aks-node-agent/mig-applied") == name, f"layout {name}"
         )
 
+    def wait_for_reason(self, text):
+        """Wait until the agent gives this as the reason why the label is pending or has failed."""
+
+        def reason():
+            annotations = self.kubernetes_node()["metadata"]["annotations"]
+            return json.loads(annotations["aks-node-agent/mig-status"])["reason"]
+
+        wait_until(lambda: text in reason(), f"the reason to be {text}")
+
     def wait_until_ready(self):
         """The Node object, once the cluster sees it Ready in this boot."""
         boot_id = self.ssh.boot_id()
