@@ -17,7 +17,7 @@ from aks_node_agent.diagnosis import doctor, image
 
 CHECKOUT = Path(__file__).parent.parent
 README = CHECKOUT / "README.md"
-PAGES = sorted(CHECKOUT.glob("docs/*.md"))
+PAGES = sorted(CHECKOUT.glob("docs/**/*.md"))
 
 
 def test_the_quick_try_works_as_shown(tmp_path, monkeypatch, capsys):
@@ -45,7 +45,9 @@ def test_the_refusal_of_a_layout_reads_as_shown(capsys):
 
 def test_every_command_line_is_one_that_the_agent_takes():
     text = "".join(page.read_text() for page in (README, *PAGES))
-    lines = re.findall(r'(?:^|`|[$#] |sudo )aks-node-agent ([a-z][^`"#|>\n]*)', text, re.MULTILINE)
+    lines = re.findall(
+        r'(?:^|`|[$#] |sudo )aks-node-agent ([a-z][^`"#|>;&\n]*)', text, re.MULTILINE
+    )
     assert len(lines) > 10
     for line in lines:
         command, words = agent, shlex.split(line)
@@ -57,12 +59,20 @@ def test_every_command_line_is_one_that_the_agent_takes():
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors_in(target), f"{name}#{anchor}"
+
+
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text().lower())
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
+    links = [f"({page.relative_to(CHECKOUT)})" for page in PAGES]
+    assert [link for link in links if link not in README.read_text()] == []
 
 
 def test_every_setting_is_described():

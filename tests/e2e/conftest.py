@@ -53,14 +53,13 @@ def published(rig):
         "server": f"https://{network.API_SERVER_NAME}",
         "certificate-authority-data": b64(cluster.ca_pem),
     }
+    zones = f"{network.CLUSTER_DOMAIN} in-addr.arpa ip6.arpa"
     objects = {
         "kube-public/configmaps/cluster-info": {
             "data": {"kubeconfig": yaml.safe_dump({"clusters": [{"cluster": entry, "name": ""}]})}
         },
         "kube-system/configmaps/coredns": {
-            "data": {
-                "Corefile": f".:53 {{\n    kubernetes {network.CLUSTER_DOMAIN} in-addr.arpa ip6.arpa\n}}\n"
-            }
+            "data": {"Corefile": f".:53 {{\n    kubernetes {zones}\n}}\n"}
         },
         "kube-system/services/kube-dns": {
             "spec": {"clusterIP": network.DNS_ADDRESS, "ports": [{"port": 53, "protocol": "UDP"}]}
