@@ -7,8 +7,8 @@ import pytest
 from aks_node_agent.gpu import partitioner
 from aks_node_agent.gpu.units import DEVICE_PLUGIN
 from aks_node_agent.host import imds
-from aks_node_agent.node.kured import SENTINEL
 from aks_node_agent.node.reboot import rebuild_partitions
+from aks_node_agent.node.repartition.kured import SENTINEL
 from tests.support.internet import API_SERVER_NAME
 from tests.support.labelled import BALANCED, CONFIG, OWN, PAYLOAD, STATE, WHOLE
 

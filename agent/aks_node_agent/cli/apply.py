@@ -145,9 +145,9 @@ def apply(host: Host, /, as_json: bool, **given: Any) -> int:
 
 def _apply_and_wait(host: Host, request: "Request") -> "Outcome":
     """Make the request, and make it again for as long as it waits for busy slices."""
-    from aks_node_agent.node import busy, cordon
     from aks_node_agent.node.handler import handle
     from aks_node_agent.node.lifecycle import Event, Trigger
+    from aks_node_agent.node.repartition import busy, cordon
 
     try:
         while (outcome := handle(host, Trigger(Event.APPLY, request), show_line)).waiting:

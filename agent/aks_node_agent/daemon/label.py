@@ -7,7 +7,7 @@ from typing import Any
 from aks_node_agent.config.failure import Failure, as_failure
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.node_watch import NodeWatch, back_off
-from aks_node_agent.node import label_control
+from aks_node_agent.node.repartition import label_control
 
 
 class LabelFollower:

@@ -22,7 +22,6 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.udev import watch_gpus
-from aks_node_agent.node import busy
 from aks_node_agent.node.handler import handle
 from aks_node_agent.node.lifecycle import (
     Event,
@@ -32,6 +31,7 @@ from aks_node_agent.node.lifecycle import (
     Waiting,
     last_outcome_stands,
 )
+from aks_node_agent.node.repartition import busy
 from aks_node_agent.node.state import Next, last_outcome
 from aks_node_agent.payload.sources import WATCHED_PATHS
 from aks_node_agent.report.journal import journal_logger

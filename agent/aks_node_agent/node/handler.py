@@ -13,7 +13,7 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
-from aks_node_agent.node import agentbaker, cordon, lifecycle, payloads, reboot, waiting_apply
+from aks_node_agent.node import agentbaker, lifecycle, payloads, reboot
 from aks_node_agent.node.conclusion import (
     HeldWarnings,
     report_edits,
@@ -23,8 +23,8 @@ from aks_node_agent.node.conclusion import (
     report_state,
 )
 from aks_node_agent.node.drift import recover_ledger
+from aks_node_agent.node.gated_run import GatedRun, Kind
 from aks_node_agent.node.health import Scope, check_health
-from aks_node_agent.node.layout_events import LayoutEvent, layout_events
 from aks_node_agent.node.lifecycle import (
     Action,
     Attempt,
@@ -37,9 +37,10 @@ from aks_node_agent.node.lifecycle import (
 )
 from aks_node_agent.node.payloads import StoredPayload
 from aks_node_agent.node.repair import repair
+from aks_node_agent.node.repartition import cordon, waiting_apply
+from aks_node_agent.node.repartition.layout_events import LayoutEvent, layout_events
 from aks_node_agent.node.request import chosen_payload, find_payload
 from aks_node_agent.node.reset import forget_captured_vm
-from aks_node_agent.node.runner import Kind, Runner
 from aks_node_agent.node.state import Next, NodeState, claim_vm, has_result, is_ours, save_outcome
 from aks_node_agent.report import history, platform
 from aks_node_agent.report.cluster import post_layout_event
@@ -111,12 +112,12 @@ class _Handler:
         self._action = Action.NOTHING
         self._held = HeldWarnings(reporter)
         self._quiet = self._held.host
-        self._runner = Runner(reporter, trigger, self._held)
+        self._run = GatedRun(reporter, trigger, self._held)
 
     def handle(self) -> Outcome:
         try:
             with as_failure():
-                attempt = self._runner.policy.with_waiting(self._attempt())
+                attempt = self._run.policy.with_waiting(self._attempt())
                 outcome = self._settle(attempt)
                 events = layout_events(self._reporter, self._node, self._trigger, attempt, outcome)
                 if outcome.store is Store.ROLL_BACK:
@@ -130,7 +131,7 @@ class _Handler:
             report_state(self._reporter, NodeState(), outcome)
             return outcome
         except KeyboardInterrupt:
-            if self._runner.restore_payloads:
+            if self._run.restore_payloads:
                 changed = "; ".join(self._reporter.status.changes) or "nothing"
                 cause = (
                     f"interrupted; the stored payloads are as before. Already changed: {changed}"
@@ -218,7 +219,7 @@ class _Handler:
                 payload = chosen_payload(self._quiet, node, request, self._action)
                 # The daemon does not judge again what an earlier run, or release, has validated.
                 is_new = self._action is Action.RUN_FOUND or node.candidate_awaits_imds
-                return self._runner.gated_run(node, payload, is_new=is_new)
+                return self._run.through_gate(node, payload, is_new=is_new)
         return Attempt()
 
     def _check(self, accepted: StoredPayload) -> Attempt:
@@ -246,7 +247,7 @@ class _Handler:
         cause = f"the change was rolled back (exit code {failed.exit_code}): {failed.error}"
         self._held.texts.append(cause)
         self._node = replace(self._node, unfinished=True)
-        attempt = self._runner.run(
+        attempt = self._run.past_gate(
             self._node, accepted, Kind(force=True, only_layout=change.only_layout), spent=0
         )
         restored = self._commit(attempt, self._settle(attempt))
@@ -273,7 +274,7 @@ class _Handler:
             case Report.PLATFORM if payload and attempt.ending is not Ending.REFUSED:
                 outcome = report_run(self._reporter, self._node, outcome, payload.config)
             case Report.PLATFORM:
-                self._runner.announce(
+                self._run.announce(
                     self._node, payload.raw.source if payload else self._trigger.request.source
                 )
                 outcome = report_run(self._reporter, self._node, outcome, NodeConfig())
@@ -302,15 +303,15 @@ class _Handler:
             claim_vm(self._host)
         match outcome.store:
             case Store.PROMOTE:
-                self._runner.restore_payloads = None
+                self._run.restore_payloads = None
                 payloads.promote(self._host)
                 report_layout(self._reporter, payload)
             case Store.SAVE if payload:
                 payloads.save_candidate(self._host, payload)
             case Store.DROP:
                 records.CANDIDATE.remove(self._host)
-            case Store.RESTORE if self._runner.restore_payloads:
-                self._runner.restore_payloads()
+            case Store.RESTORE if self._run.restore_payloads:
+                self._run.restore_payloads()
 
 
 def _start_daemon(host: Host) -> None:

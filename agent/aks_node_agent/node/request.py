@@ -9,9 +9,10 @@ from aks_node_agent.gpu import intent, mig_label
 from aks_node_agent.host import imds, records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
-from aks_node_agent.node import agentbaker, label_layout, waiting_apply
+from aks_node_agent.node import agentbaker
 from aks_node_agent.node.lifecycle import Action, Event, Request, Trigger, is_first_provisioning
 from aks_node_agent.node.payloads import StoredPayload
+from aks_node_agent.node.repartition import label_layout, waiting_apply
 from aks_node_agent.node.state import NodeState, Vm, is_ours
 from aks_node_agent.payload import sources
 from aks_node_agent.payload.findings import BadPayload, Finding

@@ -8,23 +8,16 @@ from aks_node_agent.config.failure import Failure, NeedsForce, as_failure
 from aks_node_agent.engine.events import RunStarted
 from aks_node_agent.host import records
 from aks_node_agent.mig.model import GpuInUse
-from aks_node_agent.node import agentbaker, busy, cordon, lifecycle, payloads, reboot, waiting_apply
-from aks_node_agent.node.conclusion import (
-    HeldWarnings,
-    report_layout,
-    report_metrics,
-)
+from aks_node_agent.node import agentbaker, lifecycle, payloads, reboot
+from aks_node_agent.node.conclusion import HeldWarnings, report_layout, report_metrics
 from aks_node_agent.node.drift import recover_ledger
-from aks_node_agent.node.eviction import evict
 from aks_node_agent.node.health import Scope, check_health
 from aks_node_agent.node.health_record import note_gpus
-from aks_node_agent.node.lifecycle import (
-    Attempt,
-    Ending,
-    Trigger,
-)
+from aks_node_agent.node.lifecycle import Attempt, Ending, Trigger
 from aks_node_agent.node.payloads import StoredPayload
 from aks_node_agent.node.preview import gate
+from aks_node_agent.node.repartition import busy, cordon, waiting_apply
+from aks_node_agent.node.repartition.eviction import evict
 from aks_node_agent.node.request import validated
 from aks_node_agent.node.run import Run, wait_for_cloud_init
 from aks_node_agent.node.state import NodeState, claim_vm
@@ -47,7 +40,7 @@ class Kind:
         return LAYOUT_PHASES if self.only_layout else PHASES
 
 
-class Runner:
+class GatedRun:
     def __init__(self, reporter: Reporter, trigger: Trigger, held: HeldWarnings) -> None:
         self._reporter, self._trigger, self._held = reporter, trigger, held
         self._host = reporter.host
@@ -55,14 +48,13 @@ class Runner:
         self.restore_payloads: Callable[[], None] | None = None
         """It is set from the start of a run until its payload has been accepted."""
 
-    def gated_run(self, node: NodeState, payload: StoredPayload, *, is_new: bool) -> Attempt:
+    def through_gate(self, node: NodeState, payload: StoredPayload, *, is_new: bool) -> Attempt:
         """Run the payload if the gate admits it. A caller's, or a new one, is validated first."""
         host, request = self._held.host, self._trigger.request
         is_candidate = node.candidate and payload.digest == node.candidate.digest
         is_resumed = node.only_layout and (is_candidate or not self._trigger.has_caller)
-        kind = Kind(
-            request.force or node.forced == payload.digest, bool(request.label or is_resumed)
-        )
+        force = request.force or node.forced == payload.digest
+        kind = Kind(force, only_layout=bool(request.label or is_resumed))
         # A waiting change has passed the gate once, with the resource names that it began with.
         is_decided = kind.only_layout or request.waiting
         forced = PHASES if kind.force else LAYOUT_PHASES if is_decided else ()
@@ -87,7 +79,7 @@ class Runner:
                     return self._make_room(node, payload, found.blocker)
         except Failure as failure:
             return Attempt(Ending.REFUSED, failure, payload)
-        return self.run(node, payload, kind, self._reporter.seconds, found.ungated)
+        return self.past_gate(node, payload, kind, self._reporter.seconds, found.ungated)
 
     def _make_room(self, node: NodeState, payload: StoredPayload, blocker: GpuInUse) -> Attempt:
         """Evict what the policy allows, change the GPUs that are free, and wait for the others."""
@@ -100,7 +92,7 @@ class Runner:
             if self._trigger.request.waiting:  # The first try has logged them.
                 self._held.texts.clear()
             return Attempt(Ending.REFUSED, blocker, payload, waiting=waiting)
-        attempt = self.run(node, interim, Kind(only_layout=True), self._reporter.seconds)
+        attempt = self.past_gate(node, interim, Kind(only_layout=True), self._reporter.seconds)
         goes_on = attempt.ending in _SUCCESSES or busy.has_met_new_pod(attempt)
         return replace(attempt, waiting=waiting if goes_on else None)
 
@@ -117,7 +109,7 @@ class Runner:
                 return None
         return interim
 
-    def run(
+    def past_gate(
         self,
         node: NodeState,
         payload: StoredPayload,

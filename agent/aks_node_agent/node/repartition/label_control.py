@@ -21,12 +21,13 @@ from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import Node
 from aks_node_agent.host.locks import locked
 from aks_node_agent.host.machine import Host
-from aks_node_agent.node import busy, cordon, payloads
+from aks_node_agent.node import payloads
 from aks_node_agent.node.conclusion import show_standing_warning
 from aks_node_agent.node.handler import handle
-from aks_node_agent.node.kured import set_reboot_required
 from aks_node_agent.node.lifecycle import Event, Outcome, Request, Trigger, Waiting
 from aks_node_agent.node.payloads import StoredPayload
+from aks_node_agent.node.repartition import busy, cordon
+from aks_node_agent.node.repartition.kured import set_reboot_required
 from aks_node_agent.node.run import with_proxy
 from aks_node_agent.node.state import NodeState
 from aks_node_agent.payload.findings import quoted
@@ -71,10 +72,10 @@ def follow(host: Host) -> float | None:
     node = Node.of(with_proxy(host, state.accepted.config))
     if not (node and (found := node.read())):
         return None
-    label = Label.on_node(found)
+    has_begun = state.accepted.label or (records.MIG_LABEL.exists(host) and state.only_layout)
     if not in_control:
         _step_aside(host, node, with_state=True)
-    elif not (label.name or state_of(found) or state.accepted.label or state.only_layout):
+    elif not (Label.on_node(found).name or state_of(found) or has_begun):
         _step_aside(host, node)
     elif managers := plugin_pods.find(node, [plugin_pods.MIG_MANAGER]):
         _step_aside(host, node, f"is left to NVIDIA's mig-manager, {managers[0]}")
@@ -115,7 +116,7 @@ class _Progress:
 
 class _Follower:
     def __init__(self, host: Host, state: NodeState, node: Node, found: dict[str, Any]) -> None:
-        self._host, self._state, self._node, self._found = host, state, node, found
+        self._host, self._state, self._node = host, state, node
         self._label = Label.on_node(found)
         self._saved = saved = records.MIG_LABEL.load_as(host, _Progress)
         self._progress = fresh = _Progress(_wish(found), Facts(host).boot_id)

@@ -6,8 +6,8 @@ from aks_node_agent.config.failure import Failure, as_failure
 from aks_node_agent.host import records
 from aks_node_agent.host.kubernetes import CORDON_ANNOTATION, Node, is_cordoned_by_agent
 from aks_node_agent.host.machine import Host
-from aks_node_agent.node import waiting_apply
 from aks_node_agent.node.payloads import load_accepted
+from aks_node_agent.node.repartition import waiting_apply
 from aks_node_agent.node.run import with_proxy
 
 _API_SECONDS = 10
