@@ -106,7 +106,7 @@ def command_page():
         *command_sections(click.Context(agent, info_name=NAME)),
         f".SH FILES\n.TP\n.I {roff(f'{SETTINGS_FILE}, {DROP_INS}')}\nSettings.",
         f".TP\n.I {roff(INSTALLED_FILES)}\nNamed MIG layouts, in mig\\-parted's format.",
-        ".TP\n.I /var/log/azure/aks/provision.json\nThe result that the platform reads.",
+        ".TP\n.I /var/log/azure/aks/provision.json\nThe provisioning result, which Azure reads.",
         f'.SH "SEE ALSO"\n.BR {roff(NAME)}.toml (5),\n.BR journalctl (1)',
     )
 

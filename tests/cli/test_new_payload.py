@@ -231,7 +231,7 @@ def test_a_cluster_that_refuses_the_user_gives_kubectls_own_message(run, cluster
     ("arguments", "code", "said"),
     [
         ("", 64, "cannot run kubectl"),
-        ("--ttl 1h", 64, "goes with --create-token"),
+        ("--ttl 1h", 64, "needs --create-token"),
         ("--create-token --ttl 2days", 64, "Write it like 24h"),
         ("--mig-layout MIG9g", 180, "not a MIG profile"),
         ("--vm-size Standard_NC24ads_A100_v4 --mig-layout MIG7g,MIG1g", 180, "A100"),

@@ -153,7 +153,7 @@ def test_a_lost_payload_is_reported_and_a_good_file_replaces_it(node, harm):
     harm(node)
     status = node.start()
     assert (status.state, node.files.exists(ULIMIT_FILE)) == ("degraded", True)
-    assert any("the accepted payload is lost" in text for text in status.warnings)
+    assert any("the stored payload is lost" in text for text in status.warnings)
     assert (node.run("status").code, node.condition["status"]) == (0, "True")
     assert (node.apply().code, node.files.exists(ULIMIT_FILE)) == (0, False)
     assert (node.run("apply").code, node.start().state, node.status.warnings) == (0, "ready", [])

@@ -27,7 +27,7 @@ Example:
   aks-node-agent provision --provision-config payload.json"""
 )
 @click.option("--provision-config", metavar="FILE", help="An AKSNodeConfig.")
-@click.option("--nbc-cmd", metavar="FILE", help="A CSE command. It wins over an AKSNodeConfig.")
+@click.option("--nbc-cmd", metavar="FILE", help="A CSE command. Overrides --provision-config.")
 @from_env_option
 @click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
 @click.pass_obj
@@ -36,8 +36,8 @@ def provision(
 ) -> int:
     """Provision this node once, as AgentBaker's command does, and print provision.json.
 
-    With no option, the payload is the one that the node holds. On a provisioned node it only
-    repeats the result. It exits with the result's code, but with 1 for a bad payload file.
+    With no option, the agent looks for a payload on the node. On a provisioned node, the command
+    only prints the earlier result. It exits with the result's code, or 1 for a bad payload file.
     """
     from aks_node_agent.node.agentbaker import PROVISIONER_TAG
 
@@ -54,7 +54,7 @@ def provision(
             f"the setting `provisioner` or the tag {PROVISIONER_TAG} "
             "leaves this node to AgentBaker",
             ExitCode.NEEDS_FORCE,
-            hint="`aks-node-agent apply` takes the node over all the same.",
+            hint="`aks-node-agent apply` takes the node over anyway.",
         )
     return code if from_env else _controller_status(code)
 
@@ -85,7 +85,7 @@ def provision_wait(host: Host) -> int:
 @click.argument("original", nargs=-1, required=True)
 @click.pass_obj
 def enter(host: Host | None, entry: str, original: tuple[str, ...]) -> int:
-    """Internal: answer in ENTRY's place, or run ORIGINAL if the switch is at `upstream`."""
+    """Internal: provision in place of ENTRY, or run ORIGINAL if the provisioner is `upstream`."""
     from aks_node_agent.payload.envelopes import PAYLOAD_FILES
 
     environment = dict(os.environ)

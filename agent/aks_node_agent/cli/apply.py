@@ -41,7 +41,7 @@ def _request_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--mig-layout",
             metavar="LAYOUT",
-            help="A layout in place of the payload's, across reboots too.",
+            help="Use this layout instead of the payload's. It is kept across reboots.",
         ),
         click.argument("file", required=False, type=click.Path(allow_dash=True, readable=False)),
     ):
@@ -61,9 +61,10 @@ Examples:
 @json_result_option
 @click.pass_obj
 def plan(host: Host, /, as_json: bool, **given: Any) -> int:
-    """Show what `apply` would change, with secrets hidden. Exits 2 if anything, else 0.
+    """Show what `apply` would change, with secrets hidden.
 
-    If a GPU or slice that has to change is in use, it then names the holders and exits 184.
+    The exit code is 2 if anything would change, and 0 if not. If a GPU or slice that has to change
+    is in use, the command also lists the pods and processes that use it, and exits 184.
     """
     from aks_node_agent.node import preview
 
@@ -107,24 +108,24 @@ Examples:
 @click.option(
     "--force",
     is_flag=True,
-    help="Go ahead even if running workloads are disrupted. It never takes a busy GPU or slice.",
+    help="Allow a change that disrupts workloads. A busy GPU or slice is still never changed.",
 )
 @click.option(
     "--when-busy",
     type=click.Choice(get_args(WhenBusy)),
-    help="What to do if the layout needs a busy slice: refuse (the default), cordon the node and"
-    " wait for it, or evict its pods too.",
+    help="What to do if the layout needs a busy slice: refuse (the default), wait (cordon the node"
+    " until the slice is free) or evict (also evict the slice's pods).",
 )
 @click.option(
     "--timeout",
     type=click.IntRange(min=0),
     metavar="SECONDS",
-    help="How long to wait for busy slices (default 1800). Then exit 184.",
+    help="Exit 184 if slices are still busy after this long. Default: 1800.",
 )
 @json_result_option
 @click.pass_obj
 def apply(host: Host, /, as_json: bool, **given: Any) -> int:
-    """Bring this node to the state that FILE describes, or its stored payload."""
+    """Configure this node from the payload in FILE, or else from its stored payload."""
     from aks_node_agent.node.handler import handle
     from aks_node_agent.node.lifecycle import Event, Trigger
     from aks_node_agent.node.state import Next
@@ -172,7 +173,7 @@ def _request(
     from aks_node_agent.node.lifecycle import Request
 
     if rollback and (file, mig_layout, mig_config) != (None, None, None):
-        raise click.UsageError("--rollback goes with none of FILE, --mig-layout and --mig-config.")
+        raise click.UsageError("--rollback cannot be used with FILE, --mig-layout or --mig-config.")
     if file == mig_config == "-":
         raise click.UsageError("Only one of FILE and --mig-config can be standard input.")
     payload, config = read_if_given(file), read_if_given(mig_config)

@@ -46,7 +46,7 @@ Examples:
 def blame(host: Host, every_step: bool, latest: bool, svg: str | None, as_json: bool) -> None:
     """Show where the time went when this node was provisioned.
 
-    Phases come in their order, and the steps of each with the slowest first.
+    Phases are listed in the order in which they ran, each with its slowest steps first.
     """
     from aks_node_agent.diagnosis.blame import boot_spans, ending, phase_spans
 
@@ -109,19 +109,19 @@ Examples:
     "--payload",
     metavar="FILE",
     type=click.Path(allow_dash=True, readable=False),
-    help="With --image: a payload like those that its nodes will get. It needs no credentials.",
+    help="With --image: a typical payload for the image's nodes. It needs no credentials.",
 )
 @json_option
 @click.pass_obj
 def doctor(host: Host, image: bool, payload: str | None, as_json: bool) -> int:
     """Check the network, services and GPUs, and say how to fix them.
 
-    It changes nothing. The exit code is 1 if a check fails, and 0 if at most some warn.
+    The command changes nothing. It exits 1 if a check fails; warnings alone give 0.
     """
     from aks_node_agent.diagnosis.root_cause import root_cause
 
     if payload and not image:
-        raise click.UsageError("--payload goes with --image.")
+        raise click.UsageError("--payload needs --image.")
     if image:
         from aks_node_agent.diagnosis.image import diagnose_image
 
@@ -173,14 +173,14 @@ Examples:
     "--out",
     metavar="FILE",
     type=click.Path(allow_dash=True, readable=False),
-    help="A new file, a directory to put it in, or - for standard output. Default: here.",
+    help="A new file, a directory, or - for standard output. Default: the current directory.",
 )
 @json_option
 @click.pass_obj
 def bundle(host: Host, out: str | None, as_json: bool) -> None:
     """Pack logs, status, plan and configuration for support.
 
-    Secrets are hidden, and only its owner can read the archive. Its path is printed.
+    The command prints the archive's path. Secrets are hidden, and only the owner can read the file.
     """
     from aks_node_agent.node.bundle import bundle_name, write_bundle
 
@@ -211,7 +211,7 @@ def _create(path: Path) -> int:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except OSError as error:
         cause = f"cannot create {path}: {error.strerror}"
-        raise Failure(cause, ExitCode.FILE_WRITE, hint="Name another with --out.") from error
+        raise Failure(cause, ExitCode.FILE_WRITE, hint="Choose another path with --out.") from error
 
 
 def _plan(host: Host) -> str:

@@ -50,16 +50,16 @@ if TYPE_CHECKING:
 _COLOURS = {
     **dict.fromkeys(("added", "idle"), "green"),
     **dict.fromkeys(("removed", "broken"), "red"),
-    **dict.fromkeys(("mended", "busy"), "yellow"),
+    **dict.fromkeys(("repaired", "busy"), "yellow"),
     "free": "bright_black",
 }
 _NOTE = re.compile(rf"\b({'|'.join(_COLOURS)})(?= *\|)")
-_DESK_HINT = " To plan without a GPU, give --gpu MODEL."
+_NO_GPU_HINT = " To plan without a GPU, give --gpu MODEL."
 
 _force_option = click.option(
     "--force",
     is_flag=True,
-    help="Go ahead although the node's payload sets the layout. It never takes a busy slice.",
+    help="Override the node's stored layout until the next boot. A busy slice is never removed.",
 )
 
 
@@ -69,10 +69,10 @@ def _layout_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
             "--payload",
             metavar="FILE",
             type=click.Path(allow_dash=True, readable=False),
-            help="The layout that this payload asks for.",
+            help="Use the layout in this payload.",
         ),
         mig_config_option,
-        click.option("--profile", metavar="NAME", help="One profile, as often as it fits."),
+        click.option("--profile", metavar="NAME", help="Fill each GPU with this profile."),
         click.argument("layout", required=False),
     ):
         function = parameter(function)
@@ -109,7 +109,9 @@ Examples:
 )
 @_layout_parameters
 @gpu_option
-@click.option("--count", type=click.IntRange(1, 64), metavar="N", help="With --gpu: so many cards.")
+@click.option(
+    "--count", type=click.IntRange(1, 64), metavar="N", help="With --gpu: how many cards."
+)
 @click.option("--check", is_flag=True, help="Exit 2 if anything would change, else 0.")
 @json_result_option
 @click.pass_obj
@@ -124,7 +126,9 @@ def plan(
 ) -> int:
     """Draw what a layout would change, and change nothing.
 
-    If a GPU or slice that has to change is in use, it then names the holders and exits 184.
+    If a GPU or slice that has to change is in use, the command also lists the pods and processes
+    that use it, and exits 184.
+
     On a machine with no GPU, --payload plans for a new VM of the payload's vm_size.
     """
     if count and not size:
@@ -151,7 +155,7 @@ def plan(
 @json_option
 @click.pass_obj
 def show_partitions(host: Host, as_json: bool) -> None:
-    """Draw what the GPUs hold, and who is using it."""
+    """Draw each GPU's instances, and list the pods and processes that use them."""
     found = partitioner.survey(host)
     if as_json:
         show_json({"driver_version": found.driver_version, "gpus": [*map(_in_full, found.gpus)]})
@@ -169,7 +173,7 @@ def show_partitions(host: Host, as_json: bool) -> None:
 @json_result_option
 @click.pass_obj
 def export(host: Host, as_json: bool) -> None:
-    """Print what the GPUs hold as a mig-parted file, under the name `current`."""
+    """Print the GPUs' layout as a mig-parted file, under the name `current`."""
     import yaml
 
     found = partitioner.survey(host)
@@ -203,7 +207,7 @@ Examples:
 @json_result_option
 @click.pass_obj
 def apply(host: Host, /, force: bool, as_json: bool, **given: str | None) -> None:
-    """Put a layout on the GPUs with the least change. It never reboots."""
+    """Partition the GPUs with the fewest changes, and never reboot."""
     layout, _ = _chosen_layout(host, partial(layout_sources.listed_gpus, host), **given)
     if layout is None:
         return _nothing_asked(as_json)
@@ -225,7 +229,7 @@ def _gpus_to_plan_for(host: Host, size: catalogue.VmSize | None) -> list[Gpu]:
     try:
         return layout_sources.listed_gpus(host)
     except NvmlError as error:
-        error.hint += _DESK_HINT
+        error.hint += _NO_GPU_HINT
         raise
 
 
@@ -248,7 +252,7 @@ def _plan_here(host: Host, layout: NodeLayout, size_name: str) -> MigPlan:
                 show_progress(f"this machine has no GPU, so the plan is for a new {size_name}")
                 return _plan_for_size(size, layout)
             show_warning(f"the GPUs of the payload's vm_size, {size_name}, are not known")
-        error.hint += _DESK_HINT
+        error.hint += _NO_GPU_HINT
         raise
 
 

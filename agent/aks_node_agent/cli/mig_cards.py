@@ -50,7 +50,7 @@ gpu_option = click.option(
     metavar="MODEL",
     callback=_find_size,
     shell_complete=_complete,
-    help=f"Use a fresh card instead of this machine's: {', '.join(CARDS)};"
+    help=f"Use an empty card instead of this machine's: {', '.join(CARDS)};"
     f" or the cards of a VM size, such as {_EXAMPLE_SIZE}.",
 )
 

@@ -26,8 +26,8 @@ mig_config_option: Callable[[Callable[..., Any]], Callable[..., Any]] = click.op
     "--mig-config",
     metavar="FILE",
     type=click.Path(allow_dash=True, readable=False),
-    help="A mig-parted file, or the ConfigMap that holds it, in which LAYOUT is a name."
-    " If it has only one, LAYOUT may be left out.",
+    help="A mig-parted file, or a ConfigMap with one, in which to look LAYOUT up."
+    " LAYOUT is optional if the file defines only one layout.",
 )
 
 

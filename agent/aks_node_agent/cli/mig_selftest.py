@@ -39,15 +39,15 @@ Examples:
 @click.option(
     "--force",
     is_flag=True,
-    help="Also make every profile and full layout on the GPUs, which must be idle,"
-    " and then put back what they held.",
+    help="Also create every profile and full layout, and then restore the GPUs."
+    " The GPUs must be idle.",
 )
 @json_result_option
 @click.pass_obj
 def selftest(host: Host, force: bool, as_json: bool) -> int:
-    """Compare the driver with what the agent assumes, and print a report for a bug.
+    """Compare the driver with what the agent assumes, and print a report.
 
-    Without --force it only reads. It exits with 1 if a check fails.
+    Without --force the test changes nothing. The exit code is 1 if a check fails.
     """
     from aks_node_agent.gpu.selftest import run
 

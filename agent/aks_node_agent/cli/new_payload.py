@@ -20,20 +20,20 @@ Examples:
   aks-node-agent new-payload --context gpu --create-token --ttl 2h \\
       --vm-size Standard_ND96isr_H100_v5 --mig-layout MIG3g,MIG2g,MIG2g""",
 )
-@click.option("--kubeconfig", type=click.Path(), metavar="FILE", help="Default: kubectl's own.")
-@click.option("--context", metavar="NAME", help="Default: the kubeconfig's current one.")
+@click.option("--kubeconfig", type=click.Path(), metavar="FILE", help="As for kubectl.")
+@click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
 @click.option(
     "--api-server",
     metavar="HOST[:PORT]",
-    help="Where nodes reach the API server, if not where the kubeconfig does.",
+    help="The API server's address for nodes, if it differs from the kubeconfig's.",
 )
 @click.option("--create-token", is_flag=True, help="Make a bootstrap token in the cluster.")
 @click.option(
     "--ttl",
     metavar="DURATION",
-    help=f"The token's life, such as 90m, or 0 for no end. Default: {_DEFAULT_TTL}.",
+    help=f"The token's lifetime, such as 90m, or 0 for no expiry. Default: {_DEFAULT_TTL}.",
 )
-@click.option("--vm-size", metavar="SIZE", help="The VM size. One with GPUs adds the GPU part.")
+@click.option("--vm-size", metavar="SIZE", help="The VM size. A GPU size adds `gpu_config`.")
 @click.option("--mig-layout", metavar="LAYOUT", help="Each GPU's MIG profiles, joined by commas.")
 @json_option
 def new_payload(
@@ -48,14 +48,14 @@ def new_payload(
 ) -> None:
     """Print a commented payload for a node of your cluster.
 
-    It asks the cluster through kubectl, and changes nothing there without --create-token.
+    The command reads the cluster through kubectl, and changes nothing without --create-token.
     """
     from aks_node_agent.host.kubectl import Kubectl
     from aks_node_agent.payload.new import cluster, document, token
     from aks_node_agent.payload.reader import read
 
     if ttl is not None and not create_token:
-        raise click.UsageError("--ttl goes with --create-token.")
+        raise click.UsageError("--ttl needs --create-token.")
     if ttl is not None and not _TTL.fullmatch(ttl):
         raise click.BadParameter("Write it like 24h or 1h30m, or 0.", param_hint="--ttl")
     gpu_part = list(document.gpu_fields(vm_size, mig_layout, show_warning))

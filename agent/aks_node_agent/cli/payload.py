@@ -31,8 +31,8 @@ Examples:
 def validate(file: str | None, from_env: bool, strict: bool, as_json: bool) -> int:
     """Check a payload, and list every error and warning.
 
-    FILE is a payload in any dialect and envelope, or - for standard input. The exit code is 0 if
-    it can provision a node, and 240 if not.
+    FILE is a payload in any supported format, or - for standard input. The exit code is 0 if the
+    payload is valid, and 240 if not.
     """
     from aks_node_agent.payload.reader import read
 
@@ -67,8 +67,8 @@ Example:
 def convert(file: str | None, from_env: bool, show_secrets: bool) -> None:
     """Print a payload as AKSNodeConfig v1 JSON.
 
-    FILE is a payload in any dialect and envelope, or - for standard input. Values are not judged
-    and no default is added. Each part that is left out gets a warning.
+    FILE is a payload in any supported format, or - for standard input. Values are not validated
+    and no defaults are added. The command warns about each part that it cannot convert.
     """
     from aks_node_agent.payload.export import as_json, losses
     from aks_node_agent.payload.reader import read_unvalidated
@@ -86,7 +86,7 @@ Example:
 )
 @click.option("--json", is_flag=True, expose_value=False, help="The result is always JSON.")
 def schema() -> None:
-    """Print the JSON Schema of AKSNodeConfig, for editors and producers."""
+    """Print the JSON Schema of AKSNodeConfig, for editors and payload generators."""
     from aks_node_agent.payload.export import json_schema
 
     show_json(json_schema())

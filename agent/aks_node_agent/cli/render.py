@@ -20,7 +20,7 @@ Example:
     required=True,
     metavar="DIR",
     type=click.Path(file_okay=False, path_type=Path),
-    help="The directory that stands for the node's root.",
+    help="The directory to use as the node's root.",
 )
 @click.option(
     "--os", "system", required=True, type=click.Choice(list(TYPICAL_SYSTEMS)), help="The node's OS."
@@ -30,9 +30,9 @@ Example:
 def render(file: str, out: Path, system: str, force: bool, as_json: bool) -> None:
     """Write the configuration files that a node would get, and list them.
 
-    FILE is a payload in any dialect and envelope, or - for standard input. The files hold its
-    secrets, as they would on the node. What only a real node knows, such as its addresses and
-    its keys, is left out.
+    FILE is a payload in any supported format, or - for standard input. The files contain the
+    payload's secrets, as they would on the node. Values that only a real node has, such as its
+    addresses and keys, are left out.
     """
     from aks_node_agent.engine.files import File
     from aks_node_agent.node.render import render_files, write

@@ -21,9 +21,9 @@ def daemon(host: Host) -> None:
 @json_option
 @click.pass_obj
 def clear_xids(host: Host, as_json: bool) -> None:
-    """Stop counting the Xid errors so far as faults, after a GPU has been reset.
+    """Clear the faults from past Xid errors, after you have reset a GPU.
 
-    The kernel does not log a reset, so the node stays degraded until this or a reboot.
+    The kernel does not log a reset, so the node stays degraded until you run this or reboot.
     """
     from aks_node_agent.gpu.xid import describe
     from aks_node_agent.host.locks import locked
@@ -47,9 +47,9 @@ def clear_xids(host: Host, as_json: bool) -> None:
 @json_option
 @click.pass_obj
 def reset(host: Host, force: bool, as_json: bool) -> None:
-    """Seal an image: remove the payload, secrets and results of this VM.
+    """Remove this VM's payload, secrets and results before you capture an image.
 
-    The agent and kubelet are stopped. The next boot provisions from the payload that it is given.
+    The command stops the agent and kubelet. The next boot provisions from a new payload.
     """
     from aks_node_agent.node.reset import reset_disk
 

@@ -36,22 +36,22 @@ Examples:
   aks-node-agent status --watch
   aks-node-agent status --json | jq .gpus"""
 )
-@click.option("--watch", is_flag=True, help="Go on to print each change, until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Keep printing changes until Ctrl-C.")
 @click.option(
     "--check",
     is_flag=True,
-    help="One line for node-problem-detector. Exits 0 if well, 1 for a problem, 2 if not known.",
+    help="Print one line for node-problem-detector, and exit 0 (healthy), 1 (not) or 2 (unknown).",
 )
 @json_option
 @click.pass_obj
 def status(host: Host, watch: bool, check: bool, as_json: bool) -> int:
     """Show the node's state, phases, GPUs and warnings.
 
-    After a failure it shows the cause and what to run next. Root is also shown the log lines that
-    bear on it, and any drift.
+    After a failure, the command shows the cause and what to run next. Root also sees the relevant
+    log lines and any drift.
     """
     if check and (watch or as_json):
-        raise click.UsageError("--check goes with neither --watch nor --json.")
+        raise click.UsageError("--check cannot be used with --watch or --json.")
     if check:
         return _check(read_status(host))
     if watch:
@@ -70,13 +70,15 @@ def status(host: Host, watch: bool, check: bool, as_json: bool) -> int:
 @click.command(
     epilog="Example: systemctl start aks-node-agent && aks-node-agent wait --timeout 900"
 )
-@click.option("--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Then exit 124.")
+@click.option(
+    "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Exit 124 after this long."
+)
 @json_option
 @click.pass_obj
 def wait(host: Host, timeout: float | None, as_json: bool) -> int:
     """Wait until the node is ready, degraded or failed, and exit with the run's code.
 
-    It also waits for an Apply that was called on the bus.
+    The command also waits for any Apply call on D-Bus to finish.
     """
     host = host.within(math.inf if timeout is None else timeout)
     while True:
@@ -166,8 +168,8 @@ def _show_advice(host: Host, status: Status) -> None:
         owner, lines = log_excerpt(host, status)
         show_section(f"Log of {owner}", lines)
         if status.exit_code == ExitCode.BAD_INPUT:
-            commands["aks-node-agent validate FILE"] = "lists all that is wrong with a payload"
-            commands["aks-node-agent apply FILE"] = "hands over the corrected one"
+            commands["aks-node-agent validate FILE"] = "lists every error in a payload"
+            commands["aks-node-agent apply FILE"] = "applies the corrected payload"
         else:
             commands["aks-node-agent doctor"] = "checks the network, the services and the GPUs"
             if not status.has_only_faults:

@@ -166,6 +166,6 @@ def _boot_unit_failed(host: Host) -> bool:
 def wait_for_boot_unit(host: Host) -> None:
     def has_ended() -> None:
         if Systemd(host).has_job(units.PARTITIONS):
-            raise Failure(f"{units.PARTITIONS} is still at work", ExitCode.TIMEOUT, transient=True)
+            raise Failure(f"{units.PARTITIONS} is still running", ExitCode.TIMEOUT, transient=True)
 
     _BOOT_UNIT_ENDING.call(host, has_ended)

@@ -30,7 +30,7 @@ def locked(host: Host, name: Literal["run", "mig"], *, wait: float) -> Iterator[
         while not _try_lock(descriptor):
             holder = f"another {_HOLDERS[name]} (process {path.read_text().strip() or 'unknown'})"
             if waiting.time_left <= 0:
-                raise Failure(f"{holder} is still at work", ExitCode.TIMEOUT, transient=True)
+                raise Failure(f"{holder} is still running", ExitCode.TIMEOUT, transient=True)
             if host.clock.now() >= announce_at:
                 host.progress(f"waiting for {holder}")
                 announce_at = math.inf

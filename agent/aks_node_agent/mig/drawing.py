@@ -59,7 +59,7 @@ def _draw_gpu(gpu: Gpu) -> str:
 
 
 def _draw_change(plan: GpuPlan) -> str:
-    staying = [_box(i, "kept") for i in plan.kept] + [_box(i, "mended") for i in plan.repaired]
+    staying = [_box(i, "kept") for i in plan.kept] + [_box(i, "repaired") for i in plan.repaired]
     rows = {}
     if plan.removed:
         rows["now"] = staying + [_box(instance, "removed") for instance in plan.removed]

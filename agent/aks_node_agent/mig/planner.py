@@ -22,7 +22,7 @@ from aks_node_agent.mig.model import (
 from aks_node_agent.mig.per_gpu import NodeLayout, refuse_absent_gpus
 from aks_node_agent.mig.solver import arrangements, resolve
 
-IN_USE_HINT = "Stop what holds it, or choose a layout that keeps it. `mig show` lists the holders."
+IN_USE_HINT = "Stop the pods and processes that `mig show` lists, or keep their slices."
 WHOLE_GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
 
@@ -84,7 +84,7 @@ class GpuPlan:
         """Return a description of each planned action, in the order of execution."""
         reboot = " (needs a reboot)" * self.reboot_likely
         turn = [f"turn MIG {'on' if self.mig_enabled else 'off'}{reboot}"] * self.changes_mode
-        groups = ("remove", self.removed), ("mend", self.repaired), ("add", self.added)
+        groups = ("remove", self.removed), ("repair", self.repaired), ("add", self.added)
         reshape = [f"{verb} {profile_names(group)}" for verb, group in groups if group]
         if self.deferred:
             reshape.append("add the layout once the driver lists its profiles")

@@ -19,16 +19,16 @@ INTERRUPTED = 130
 _BROKEN_UNIT = (ExitCode.UNIT_START, ExitCode.KUBELET_START)
 _LASTING = (ExitCode.REBOOT_REQUIRED, ExitCode.MIG_LAYOUT)
 _CHECKED = ("ready", "degraded", "failed")
-_WAITING_HINT = "`aks-node-agent apply FILE` hands one over."
+_WAITING_HINT = "Give the node a payload with `aks-node-agent apply FILE`."
 _FOREIGN_HINT = "Something else provisioned this node. `aks-node-agent apply FILE` takes it over."
 _UPSTREAM_HINT = (
-    "The switch is at `upstream`, so AgentBaker provisions this node. "
+    "The setting `provisioner` or the VM's tag is `upstream`, so AgentBaker provisions this node. "
     "`aks-node-agent plan` shows what the agent would do differently."
 )
 _REBOOT_HINT = "The setting `reboot` is `never`: reboot the node, and the agent carries on."
 _ROLLBACK_HINT = "`aks-node-agent apply --rollback` drops the pending change."
 _FINISH_HINT = "`aks-node-agent apply` finishes the pending change."
-_REPAIR_HINT = "Run `aks-node-agent apply` to return to the accepted payload."
+_REPAIR_HINT = "Run `aks-node-agent apply` to restore the node from its current payload."
 
 
 class Event(Enum):

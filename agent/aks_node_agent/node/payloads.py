@@ -124,7 +124,7 @@ def load_accepted(host: Host) -> tuple[StoredPayload | None, Failure | None]:
     else:
         return None, None
     return None, Failure(
-        f"the accepted payload is lost, with any layout from --mig-layout: {reason}",
+        f"the stored payload is lost, with any layout from --mig-layout: {reason}",
         ExitCode.BAD_INPUT,
         hint="`aks-node-agent apply FILE` replaces it. With no FILE, the VM's own payload does.",
     )

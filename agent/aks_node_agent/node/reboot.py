@@ -54,7 +54,7 @@ def reboot(host: Host) -> None:
             told = busy
         waiting.sleep(1)
     if busy:
-        host.warn(f"{busy} has not finished after {_PLATFORM_TIMEOUT} s; rebooting all the same")
+        host.warn(f"{busy} has not finished after {_PLATFORM_TIMEOUT} s; rebooting anyway")
     host.progress("rebooting to change the MIG mode")
     host.run("systemctl", "reboot")
 

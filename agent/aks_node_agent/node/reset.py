@@ -72,7 +72,7 @@ def forget_captured_vm(host: Host) -> None:
         return written is not None and not any(0 <= written - it <= uptime + 1 for it in starts)
 
     if vm.claimed:
-        host.progress("this disk was captured from another VM; starting afresh")
+        host.progress("this disk was captured from another VM; removing that VM's state")
         _disable_kubelet(host)
         _remove(host, list(filter(is_builders, DELIVERED_FILES)))
     records.delete(host, Scope.VM, shared=vm.claimed)

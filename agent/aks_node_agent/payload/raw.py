@@ -43,7 +43,7 @@ def check_value_count(count: int) -> None:
 
 
 def check_layers(count: int) -> None:
-    check_limit(count, MAX_LAYERS, f"has more than {MAX_LAYERS} envelope layers and parts")
+    check_limit(count, MAX_LAYERS, f"has more than {MAX_LAYERS} layers of encoding and MIME parts")
 
 
 def check_limit(amount: int, most: int, reason: str) -> None:

@@ -82,43 +82,43 @@ class BootstrappingConfig:
     )
     secure_tls_bootstrapping_custom_client_download_url: str | None = option(
         None,
-        "Where to get another build of that client.",
+        "The URL of another build of the secure bootstrap client.",
         "CUSTOM_SECURE_TLS_BOOTSTRAPPING_CLIENT_DOWNLOAD_URL",
         form=Form.SOURCE,
     )
     secure_tls_bootstrapping_validate_kubeconfig_timeout: str | None = option(
         None,
-        "The client's time to check an existing kubeconfig.",
+        "The secure bootstrap client's timeout for checking an existing kubeconfig.",
         "SECURE_TLS_BOOTSTRAPPING_VALIDATE_KUBECONFIG_TIMEOUT",
         form=Form.DURATION,
     )
     secure_tls_bootstrapping_get_access_token_timeout: str | None = option(
         None,
-        "The client's time to get an access token.",
+        "The secure bootstrap client's timeout for getting an access token.",
         "SECURE_TLS_BOOTSTRAPPING_GET_ACCESS_TOKEN_TIMEOUT",
         form=Form.DURATION,
     )
     secure_tls_bootstrapping_get_instance_data_timeout: str | None = option(
         None,
-        "The client's time to get instance data.",
+        "The secure bootstrap client's timeout for getting instance data.",
         "SECURE_TLS_BOOTSTRAPPING_GET_INSTANCE_DATA_TIMEOUT",
         form=Form.DURATION,
     )
     secure_tls_bootstrapping_get_nonce_timeout: str | None = option(
         None,
-        "The client's time to get a nonce.",
+        "The secure bootstrap client's timeout for getting a nonce.",
         "SECURE_TLS_BOOTSTRAPPING_GET_NONCE_TIMEOUT",
         form=Form.DURATION,
     )
     secure_tls_bootstrapping_get_attested_data_timeout: str | None = option(
         None,
-        "The client's time to get attested data.",
+        "The secure bootstrap client's timeout for getting attested data.",
         "SECURE_TLS_BOOTSTRAPPING_GET_ATTESTED_DATA_TIMEOUT",
         form=Form.DURATION,
     )
     secure_tls_bootstrapping_get_credential_timeout: str | None = option(
         None,
-        "The client's time to get the credential.",
+        "The secure bootstrap client's timeout for getting the credential.",
         "SECURE_TLS_BOOTSTRAPPING_GET_CREDENTIAL_TIMEOUT",
         form=Form.DURATION,
     )
@@ -126,7 +126,7 @@ class BootstrappingConfig:
 
 @dataclass(frozen=True)
 class AuthConfig:
-    tenant_id: str = option("", "The Entra tenant. It is never derived.", "TENANT_ID")
+    tenant_id: str = option("", "The Entra tenant. It has no default.", "TENANT_ID")
     subscription_id: str = option("", "The subscription. Default: from IMDS.", "SUBSCRIPTION_ID")
     service_principal_id: str = option(
         "", "The service principal's client id.", "SERVICE_PRINCIPAL_CLIENT_ID"
@@ -165,14 +165,14 @@ class LoadBalancerConfig:
     )
     exclude_master_from_standard_load_balancer: bool | None = option(
         None,
-        "Keep control plane nodes out of its pool. Default: true.",
+        "Keep control plane nodes out of the backend pool. Default: true.",
         "EXCLUDE_MASTER_FROM_STANDARD_LB",
     )
     max_load_balancer_rule_count: int | None = option(
-        None, "The most rules it may hold. Default: 148.", "MAXIMUM_LOADBALANCER_RULE_COUNT"
+        None, "The maximum number of rules. Default: 148.", "MAXIMUM_LOADBALANCER_RULE_COUNT"
     )
     disable_outbound_snat: bool = option(
-        False, "Turn its outbound SNAT off.", "LOAD_BALANCER_DISABLE_OUTBOUND_SNAT"
+        False, "Turn outbound SNAT off.", "LOAD_BALANCER_DISABLE_OUTBOUND_SNAT"
     )
 
 
@@ -188,13 +188,13 @@ class CloudProviderConfig:
         None, "Retries per call. Default: 6.", "CLOUDPROVIDER_BACKOFF_RETRIES"
     )
     backoff_exponent: float | None = option(
-        None, "Growth of the wait; not used in mode v2.", "CLOUDPROVIDER_BACKOFF_EXPONENT"
+        None, "The backoff exponent; not used in mode v2.", "CLOUDPROVIDER_BACKOFF_EXPONENT"
     )
     backoff_duration: int | None = option(
         None, "The first wait, in seconds. Default: 5.", "CLOUDPROVIDER_BACKOFF_DURATION"
     )
     backoff_jitter: float | None = option(
-        None, "Spread of the wait; not used in mode v2.", "CLOUDPROVIDER_BACKOFF_JITTER"
+        None, "The backoff jitter; not used in mode v2.", "CLOUDPROVIDER_BACKOFF_JITTER"
     )
     rate_limit: bool | None = option(
         None, "Limit the rate of Azure calls. Default: true.", "CLOUDPROVIDER_RATELIMIT"
@@ -251,7 +251,7 @@ class CustomCloudConfig:
     )
     container_registry_dns_suffix: str = option(
         "",
-        "The domain of its container registries.",
+        "The domain of the custom cloud's container registries.",
         "AKS_CUSTOM_CLOUD_CONTAINER_REGISTRY_DNS_SUFFIX",
         form=Form.WORD,
     )
@@ -264,13 +264,13 @@ class ServiceAccountImagePullProfile:
     )
     default_client_id: str = option(
         "",
-        "The identity for accounts that name none.",
+        "The identity for service accounts that do not name one.",
         "SERVICE_ACCOUNT_IMAGE_PULL_DEFAULT_CLIENT_ID",
         form=Form.WORD,
     )
     default_tenant_id: str = option(
         "",
-        "That identity's tenant.",
+        "The default identity's tenant.",
         "SERVICE_ACCOUNT_IMAGE_PULL_DEFAULT_TENANT_ID",
         form=Form.WORD,
     )

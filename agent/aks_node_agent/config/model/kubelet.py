@@ -23,13 +23,13 @@ class KubeletX509Authentication:
 class KubeletWebhookAuthentication:
     enabled: bool = option(False, "Check bearer tokens with the API server.")
     cache_ttl: str = option(
-        "", "How long its answers are kept.", form=Form.DURATION, key="cacheTTL"
+        "", "How long token checks are cached.", form=Form.DURATION, key="cacheTTL"
     )
 
 
 @dataclass(frozen=True)
 class KubeletAnonymousAuthentication:
-    enabled: bool = option(False, "Let anonymous requests in.")
+    enabled: bool = option(False, "Allow anonymous requests.")
 
 
 @dataclass(frozen=True)
@@ -37,24 +37,24 @@ class KubeletAuthentication:
     x509: KubeletX509Authentication = option(KubeletX509Authentication(), "Client certificates.")
     webhook: KubeletWebhookAuthentication = option(KubeletWebhookAuthentication(), "Bearer tokens.")
     anonymous: KubeletAnonymousAuthentication = option(
-        KubeletAnonymousAuthentication(), "Requests with neither."
+        KubeletAnonymousAuthentication(), "Requests with no certificate or token."
     )
 
 
 @dataclass(frozen=True)
 class KubeletWebhookAuthorization:
     cache_authorized_ttl: str = option(
-        "", "How long a yes is kept.", form=Form.DURATION, key="cacheAuthorizedTTL"
+        "", "How long an approval is cached.", form=Form.DURATION, key="cacheAuthorizedTTL"
     )
     cache_unauthorized_ttl: str = option(
-        "", "How long a no is kept.", form=Form.DURATION, key="cacheUnauthorizedTTL"
+        "", "How long a denial is cached.", form=Form.DURATION, key="cacheUnauthorizedTTL"
     )
 
 
 @dataclass(frozen=True)
 class KubeletAuthorization:
     mode: str = option(
-        "", "Who decides on requests.", form=Form.CHOICE, one_of=("Webhook", "AlwaysAllow")
+        "", "The authorization mode.", form=Form.CHOICE, one_of=("Webhook", "AlwaysAllow")
     )
     webhook: KubeletWebhookAuthorization = option(
         KubeletWebhookAuthorization(), "Caching of the API server's decisions."
@@ -71,7 +71,7 @@ class KubeletConfigFileConfig:
         0, "The port that needs no credential; 0 for none.", between=(0, 65535)
     )
     tls_cert_file: str = option("", "The serving certificate.")
-    tls_private_key_file: str = option("", "Its key.")
+    tls_private_key_file: str = option("", "The serving certificate's key.")
     tls_cipher_suites: tuple[str, ...] = option((), "The cipher suites to offer.")
     rotate_certificates: bool = option(False, "Renew the client certificate.")
     server_tls_bootstrap: bool = option(
@@ -81,7 +81,7 @@ class KubeletConfigFileConfig:
         json_name="serverTLSBootstrap",
     )
     authentication: KubeletAuthentication = option(KubeletAuthentication(), "Who may call kubelet.")
-    authorization: KubeletAuthorization = option(KubeletAuthorization(), "What they may do.")
+    authorization: KubeletAuthorization = option(KubeletAuthorization(), "What callers may do.")
     event_record_qps: int | None = option(
         None, "Events per second; 0 for no limit.", between=NOT_NEGATIVE, json_name="eventRecordQPS"
     )
@@ -90,7 +90,9 @@ class KubeletConfigFileConfig:
         (), "Pods' DNS servers.", form=Form.ADDRESS, json_name="clusterDNS"
     )
     streaming_connection_idle_timeout: str = option(
-        "", "Idle time of exec and port-forward. Dropped from Kubernetes 1.34.", form=Form.DURATION
+        "",
+        "The idle timeout of exec and port-forward. Dropped for Kubernetes 1.34 and later.",
+        form=Form.DURATION,
     )
     node_status_update_frequency: str = option(
         "", "How often the node's status is computed.", form=Form.DURATION
@@ -106,7 +108,7 @@ class KubeletConfigFileConfig:
     )
     image_gc_low_threshold_percent: int | None = option(
         None,
-        "Disk use at which that stops.",
+        "Disk use at which image removal stops.",
         between=(0, 100),
         json_name="imageGCLowThresholdPercent",
     )
@@ -115,12 +117,12 @@ class KubeletConfigFileConfig:
     )
     cpu_manager_policy: str = option("", "The CPU manager's policy.")
     topology_manager_policy: str = option("", "The topology manager's policy.")
-    max_pods: int | None = option(None, "The most pods on the node.", between=NOT_NEGATIVE)
-    pod_pids_limit: int | None = option(None, "The most processes in a pod; -1 for no limit.")
-    resolv_conf: str = option("", "The resolver file that pods' is made from.")
+    max_pods: int | None = option(None, "The maximum number of pods.", between=NOT_NEGATIVE)
+    pod_pids_limit: int | None = option(None, "The process limit of a pod; -1 for none.")
+    resolv_conf: str = option("", "The file on which pods' resolv.conf is based.")
     cpu_cfs_quota: bool | None = option(None, "Enforce CPU limits.", json_name="cpuCFSQuota")
     cpu_cfs_quota_period: str = option(
-        "", "The period of that enforcement.", form=Form.DURATION, json_name="cpuCFSQuotaPeriod"
+        "", "The CFS quota period.", form=Form.DURATION, json_name="cpuCFSQuotaPeriod"
     )
     eviction_hard: Mapping[str, str] = option(
         NO_ENTRIES, "Thresholds that evict at once, by signal."
@@ -135,7 +137,7 @@ class KubeletConfigFileConfig:
         NO_ENTRIES, "Resources kept for kubelet and containerd."
     )
     enforce_node_allocatable: tuple[str, ...] = option(
-        (), "Which of those reservations are enforced."
+        (), "Which resource reservations are enforced."
     )
     allowed_unsafe_sysctls: tuple[str, ...] = option((), "Unsafe sysctls that pods may set.")
     serialize_image_pulls: bool | None = option(None, "Pull one image at a time.")
@@ -144,9 +146,11 @@ class KubeletConfigFileConfig:
         NO_ENTRIES, "Thresholds that evict after a grace period."
     )
     eviction_soft_grace_period: Mapping[str, str] = option(
-        NO_ENTRIES, "Those grace periods, by signal."
+        NO_ENTRIES, "The grace periods of `eviction_soft`, by signal."
     )
-    eviction_max_pod_grace_period: int = option(0, "Seconds that such a pod gets to stop.")
+    eviction_max_pod_grace_period: int = option(
+        0, "Seconds that a pod gets to stop in a soft eviction."
+    )
     kube_reserved_cgroup: str = option("", "The cgroup of `kube_reserved`.")
     system_reserved_cgroup: str = option("", "The cgroup of `system_reserved`.")
 
@@ -166,12 +170,17 @@ class KubeletConfig:
         False, "Give kubelet the configuration file.", "KUBELET_CONFIG_FILE_ENABLED"
     )
     kubelet_config_file_config: KubeletConfigFileConfig = option(
-        KubeletConfigFileConfig(), "That file's settings.", "KUBELET_CONFIG_FILE_CONTENT"
+        KubeletConfigFileConfig(),
+        "The settings in kubelet's configuration file.",
+        "KUBELET_CONFIG_FILE_CONTENT",
     )
     kubelet_client_key: Base64Secret = option(
-        Base64Secret(), "kubelet's key, where there is no token.", "KUBELET_CLIENT_CONTENT"
+        Base64Secret(), "kubelet's client key, if there is no token.", "KUBELET_CLIENT_CONTENT"
     )
     kubelet_client_cert_content: Base64 = option(
-        Base64(), "That key's certificate.", "KUBELET_CLIENT_CERT_CONTENT", form=Form.CERTIFICATES
+        Base64(),
+        "kubelet's client certificate.",
+        "KUBELET_CLIENT_CERT_CONTENT",
+        form=Form.CERTIFICATES,
     )
     container_data_dir: str = option("", "containerd's root directory.", form=Form.PATH)

@@ -40,7 +40,7 @@ class KubeBinaryConfig:
     )
     custom_kube_binary_url: str = option(
         "",
-        "An archive to use whatever the image holds.",
+        "An archive that overrides the binaries on the image.",
         "CUSTOM_KUBE_BINARY_URL",
         form=Form.SOURCE,
     )
@@ -79,7 +79,9 @@ class ContainerdConfig:
 @dataclass(frozen=True)
 class GpuConfig:
     enable_nvidia: bool | None = option(
-        None, "Set NVIDIA GPUs up. Default: where there is one, or a MIG field.", "GPU_NODE"
+        None,
+        "Set up NVIDIA GPUs. Default: true if the VM has one or a MIG field is set.",
+        "GPU_NODE",
     )
     config_gpu_driver: bool = option(
         False,
@@ -88,7 +90,7 @@ class GpuConfig:
     )
     gpu_device_plugin: bool = option(False, "No effect.", "ENABLE_GPU_DEVICE_PLUGIN_IF_NEEDED")
     gpu_instance_profile: str = option(
-        "", "One MIG profile, made as often as it fits.", "GPU_INSTANCE_PROFILE"
+        "", "One MIG profile with which to fill each GPU.", "GPU_INSTANCE_PROFILE"
     )
     enable_amd_gpu: bool | None = option(None, "No effect.")
     managed_gpu_experience_afec_enabled: bool = option(
@@ -110,7 +112,9 @@ class GpuConfig:
     )
     enable_managed_gpu_dra: bool = option(False, "Run the DRA driver.", "ENABLE_MANAGED_GPU_DRA")
     mig_profiles: tuple[str, ...] = option(
-        (), "The layout's older name: a list under `Mixed`, else one profile.", "MIG_PROFILES"
+        (),
+        "An older form of `mig_profile_layout`: a list with `Mixed`, otherwise one profile.",
+        "MIG_PROFILES",
     )
 
 
@@ -119,7 +123,7 @@ class Carried:
     """Values that a CSE command or the draft can set, but AKSNodeConfig has no field for."""
 
     network_plugin: str = option("", "No effect.")  # A non-enum plugin sets itself up.
-    network_policy: str = option("", "A policy engine outside the enum.")
+    network_policy: str = option("", "A network policy engine that the enum lacks.")
     target_cloud: str = option(
         "", "The cloud's name in azure.json. Default: by location.", "TARGET_CLOUD", form=Form.WORD
     )
@@ -151,7 +155,7 @@ class Carried:
     )
     containerd_config_no_gpu: Base64 = option(
         Base64(),
-        "The same, for a node whose GPU set-up is skipped.",
+        "containerd's whole configuration for a node whose GPU set-up is skipped.",
         "CONTAINERD_CONFIG_NO_GPU_CONTENT",
         form=Form.TOML,
     )
@@ -172,7 +176,7 @@ class Carried:
         Base64(), "The local DNS Corefile.", "LOCALDNS_COREFILE_BASE"
     )
     localdns_corefile_with_hosts: Base64 = option(
-        Base64(), "The same, with the hosts plugin.", "LOCALDNS_COREFILE_WITH_HOSTS"
+        Base64(), "The local DNS Corefile with the hosts plugin.", "LOCALDNS_COREFILE_WITH_HOSTS"
     )
 
 
@@ -198,7 +202,9 @@ class NodeConfig:
     auth_config: AuthConfig = option(AuthConfig(), "The node's Azure identity.")
     runc_config: RuncConfig = option(RuncConfig(), "Where runc comes from.")
     containerd_config: ContainerdConfig = option(ContainerdConfig(), "Where containerd comes from.")
-    kubelet_config: KubeletConfig = option(KubeletConfig(), "kubelet.")
+    kubelet_config: KubeletConfig = option(
+        KubeletConfig(), "kubelet's flags, labels and configuration file."
+    )
     custom_search_domain_config: CustomSearchDomainConfig = option(
         CustomSearchDomainConfig(), "A realm to join; it needs all three fields."
     )
@@ -274,4 +280,6 @@ class NodeConfig:
         None, f"Seconds for provisioning, up to {LONGEST_CSE_TIMEOUT}. Default: 900.", "CSE_TIMEOUT"
     )
     enabled_features: Mapping[str, str] = option(NO_ENTRIES, "Feature switches, by name.")
-    carried: Carried = option(Carried(), "What AKSNodeConfig has no field for. JSON cannot set it.")
+    carried: Carried = option(
+        Carried(), "Values that have no AKSNodeConfig field. JSON cannot set them."
+    )

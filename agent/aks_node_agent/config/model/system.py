@@ -68,7 +68,7 @@ class SysctlConfig:
         "Tracked connections.", "net.netfilter.nf_conntrack_max"
     )
     net_netfilter_nf_conntrack_buckets: int | None = _count(
-        "The size of their hash table.", "net.netfilter.nf_conntrack_buckets"
+        "The size of the conntrack hash table.", "net.netfilter.nf_conntrack_buckets"
     )
     fs_inotify_max_user_watches: int | None = _count(
         "inotify watches per user.", "fs.inotify.max_user_watches"
@@ -100,7 +100,7 @@ class CustomLinuxOsConfig:
     )
     enable_swap_config: bool = option(False, "Make a swap file.", "SHOULD_CONFIG_SWAP_FILE")
     swap_file_size: int = option(
-        0, "Its size, in units of 1000 KiB.", "SWAP_FILE_SIZE_MB", between=NOT_NEGATIVE
+        0, "The swap file's size, in units of 1000 KiB.", "SWAP_FILE_SIZE_MB", between=NOT_NEGATIVE
     )
     transparent_hugepage_support: str = option(
         "",
@@ -111,7 +111,7 @@ class CustomLinuxOsConfig:
     )
     transparent_defrag: str = option(
         "",
-        "When memory is compacted for them.",
+        "When memory is compacted for huge pages.",
         "THP_DEFRAG",
         form=Form.CHOICE,
         one_of=("always", "defer", "defer+madvise", "madvise", "never"),
@@ -160,7 +160,7 @@ class HttpProxyConfig:
     )
     proxy_trusted_ca: Base64 = option(
         Base64(),
-        "The CA of a proxy that opens TLS.",
+        "The CA of a proxy that intercepts TLS.",
         "HTTP_PROXY_TRUSTED_CA",
         form=Form.CERTIFICATES,
     )
@@ -173,7 +173,7 @@ class CustomSearchDomainConfig:
     )
     realm_user: str = option("", "The user who joins the realm.", "CUSTOM_SEARCH_REALM_USER")
     realm_password: Secret = option(
-        Secret(), "That user's password.", "CUSTOM_SEARCH_REALM_PASSWORD"
+        Secret(), "The realm user's password.", "CUSTOM_SEARCH_REALM_PASSWORD"
     )
 
 
@@ -184,7 +184,7 @@ class ImdsRestrictionConfig:
     )
     insert_imds_restriction_rule_to_mangle_table: bool = option(
         False,
-        "Put that rule in the mangle table, not in filter.",
+        "Put the IMDS rule in the mangle table instead of the filter table.",
         "INSERT_IMDS_RESTRICTION_RULE_TO_MANGLE_TABLE",
     )
 
@@ -228,11 +228,14 @@ class LocalDnsProfile:
         False, "Run the node-local DNS cache.", "SHOULD_ENABLE_LOCALDNS"
     )
     cpu_limit_in_milli_cores: int | None = option(
-        None, "Its CPU limit. Default, and for 0: 2000.", "LOCALDNS_CPU_LIMIT", between=NOT_NEGATIVE
+        None,
+        "The cache's CPU limit. Absent or 0 means 2000.",
+        "LOCALDNS_CPU_LIMIT",
+        between=NOT_NEGATIVE,
     )
     memory_limit_in_mb: int | None = option(
         None,
-        "Its memory limit. Default, and for 0: 128.",
+        "The cache's memory limit. Absent or 0 means 128.",
         "LOCALDNS_MEMORY_LIMIT",
         between=NOT_NEGATIVE,
     )
@@ -246,10 +249,10 @@ class LocalDnsProfile:
         False, "Answer the critical names from a hosts file.", "SHOULD_ENABLE_HOSTS_PLUGIN"
     )
     critical_fqdns: tuple[str, ...] = option(
-        (), "The names in that file.", "LOCALDNS_CRITICAL_FQDNS", form=Form.HOST
+        (), "The names in the hosts file.", "LOCALDNS_CRITICAL_FQDNS", form=Form.HOST
     )
     hosts_plugin_refresh_interval_in_seconds: int | None = option(
         None,
-        "How often that file is refreshed.",
+        "How often the hosts file is refreshed.",
         "LOCALDNS_HOSTS_PLUGIN_REFRESH_INTERVAL_IN_SECONDS",
     )
