@@ -1,4 +1,4 @@
-"""The facts that AgentBaker's validators ask of an ordinary node. docs/compatibility.md lists them.
+"""The facts that AgentBaker's validators ask of an ordinary node. docs/campaigns.md lists them.
 
 The tests share one VM, and the last two restart its kubelet.
 """
