@@ -76,7 +76,7 @@ def _layout_steps(config: NodeConfig, facts: Facts, layout: NodeLayout) -> Itera
         for card in filter(None, (catalogue.card_by_pci_id(gpu.device) for gpu in facts.gpus)):
             catalogue.check_layout(layout, card)
     if intent.awaits_operator(config, facts):
-        yield Skip(operator_driver.AWAITED)
+        yield Skip("left to the daemon, for when the GPU operator's driver is there")
         return
     if facts.exists(BOOT_UNIT_FILE):
         # A run that began early in a boot must not have its layout overwritten by the unit's.

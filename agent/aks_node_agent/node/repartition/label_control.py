@@ -249,7 +249,8 @@ class _Follower:
             is_final = answer.state != "pending" or not found["spec"].get("unschedulable")
             return _with_uncordon(host, found, said) if is_final else said
 
-        self._node.update(patch)
+        if self._node.update(patch) and answer.state == "success":
+            host.progress(f"{self._label} is in force")
         if is_final:
             _forget_cordon(host)
 
