@@ -164,6 +164,8 @@ def _end_state(node):
     status = node.status()
     if status["state"] == "ready":
         node.wait_until_ready()
+    # Only a run warns of its payload, and a later boot has none.
+    status["warnings"] = [text for text in status["warnings"] if not text.startswith("user data")]
     found = node.kubernetes_node()
     facts = [
         f"cordoned: {found['spec'].get('unschedulable')}",
