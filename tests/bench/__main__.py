@@ -14,6 +14,7 @@ from tests.bench import (
     label,
     mig,
     node,
+    provision,
     scaling,
     worst_inputs,
 )
@@ -24,6 +25,8 @@ from tests.rig.support import CHECKOUT, run, say
 
 VM_ROWS = {"node": node.without_gpus, "gpu-node": node.with_gpus}
 LOCAL_ROWS = {
+    "provision": provision.instant,
+    "provision-waits": provision.with_waits,
     "mig": mig.concurrent,
     "mig-serialised": mig.serialised,
     "mig-change": mig.change,

@@ -10,6 +10,7 @@ from tests.bench.figures import Figure
 from tests.bench.mig import simulator
 from tests.rig.payloads import DEMO
 from tests.rig.support import RigError
+from tests.support import aks_image
 from tests.support.nvidia import plug_gpus
 
 _LOOKS = ("show", "is-enabled")
@@ -19,13 +20,19 @@ def first_run(rounds=1):
     with fake_node() as node:
         node.apply()
         yield from _programs("No GPU", node.machine)
+    with fake_node() as node:
+        aks_image.add_aks_units(node.machine)
+        node.apply(aks_image.PAYLOAD)
+        name = "No GPU, an AKS image's timers and exporters, localdns, secure bootstrap"
+        yield from _programs(name, node.machine, at_most=25)
     with (
         fake_node() as node,
         patch.object(client, "_Child", wraps=client._Child) as children,
     ):
         plug_gpus(node.machine, simulator(node.directory), count=8, nvswitches=4)
         node.apply(DEMO)
-        yield from _programs("8 x H100, driver and packages installed by the run", node.machine)
+        name = "8 x H100, driver and packages installed by the run"
+        yield from _programs(name, node.machine, at_most=35)
         yield Figure("... NVML processes", "", [children.call_count])
 
 
@@ -40,9 +47,9 @@ def later_runs(rounds=1):
     yield later_boot
 
 
-def _programs(name, machine):
+def _programs(name, machine, at_most=None):
     yield Figure(f"{name}: programs run", "", [len(machine.commands)])
-    yield Figure("... of them `systemctl`", "", [len(machine.ran("systemctl"))])
+    yield Figure("... of them `systemctl`", "", [len(machine.ran("systemctl"))], at_most=at_most)
     yield Figure(
         "... of them `daemon-reload`", "", [len(machine.ran("systemctl", "daemon-reload"))]
     )

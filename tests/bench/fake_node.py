@@ -20,9 +20,9 @@ _MEMORY = Path("/dev/shm")
 
 
 @contextmanager
-def scratch():
+def scratch(*, on_disk=False):
     """In memory where it can be: the simulator syncs its state at every call."""
-    in_memory = _MEMORY.is_dir() and not os.statvfs(_MEMORY).f_flag & os.ST_NOEXEC
+    in_memory = not on_disk and _MEMORY.is_dir() and not os.statvfs(_MEMORY).f_flag & os.ST_NOEXEC
     with tempfile.TemporaryDirectory(dir=_MEMORY if in_memory else None) as directory:
         yield Path(directory)
 
@@ -44,8 +44,8 @@ class FakeNode(Agent):
 
 
 @contextmanager
-def fake_node():
-    with scratch() as directory, ExitStack() as cleanup:
+def fake_node(*, on_disk=False):
+    with scratch(on_disk=on_disk) as directory, ExitStack() as cleanup:
         internet = Internet(make_certificates(directory))
         cleanup.callback(lambda: [server.stop() for server in internet.servers])
         cleanup.enter_context(patch.object(socket, "getaddrinfo", internet.getaddrinfo))

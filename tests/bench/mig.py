@@ -32,7 +32,7 @@ cli.main()
 
 
 def concurrent(rounds=7):
-    yield from _fill(rounds, serialised=False, floor=_CALLS_FOR_SEVEN * LATENCY, at_most=1.3)
+    yield from _fill(rounds, serialised=False, floor=_CALLS_FOR_SEVEN * LATENCY, at_most=1.15)
 
 
 def serialised(rounds=3):

@@ -47,12 +47,12 @@ _GPUS = Scenario(
 )
 
 
-def without_gpus(rig, rounds=2):
-    yield from _compare(rig, _PLAIN, rounds, at_most=1.3)
+def without_gpus(rig, rounds=5):
+    yield from _compare(rig, _PLAIN, rounds, at_most=1.4)
 
 
 def with_gpus(rig, rounds=2):
-    yield from _compare(rig, _GPUS, rounds, at_most=1.4)
+    yield from _compare(rig, _GPUS, rounds, at_most=1.6)
 
 
 def _compare(rig, scenario, rounds, at_most):

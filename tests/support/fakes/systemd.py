@@ -63,17 +63,28 @@ def systemctl(machine, command):
         return CommandResult(0, "\n".join(_show(machine, name) for name in names))
     if not names:  # a reboot, or a question about the boot's timestamps
         return None
-    (name,) = names
-    unit, exists = machine.units[name], _exists(machine, name)
-    if not exists and verb != "stop":
-        return CommandResult(1, "", f"Unit {name} not found.")
     if verb == "is-enabled":
-        return CommandResult(int(unit.enablement != "enabled"), f"{unit.enablement}\n")
+        return _is_enabled(machine, names)
+    return _change(machine, verb, names, command.argv)
+
+
+def _change(machine, verb, names, argv):
     if verb in ("enable", "disable", "unmask"):
-        unit.shown_enablement = unit.shown_enablement or unit.enablement
-        unit.enablement = "enabled" if verb == "enable" else "disabled"
-        return None
-    return _job(machine, verb, name, blocking="--no-block" not in command.argv)
+        refusal = _set_enablement(machine, verb, names)
+        if refusal or "--now" not in argv:
+            return refusal
+        verb = {"enable": "start", "disable": "stop"}[verb]
+    # Each unit gets its job, whatever becomes of the others'.
+    results = [_job(machine, verb, name, "--no-block" not in argv) for name in names]
+    if failed := [result for result in results if result]:
+        return CommandResult(failed[0].status, "", "\n".join(it.stderr for it in failed))
+    return None
+
+
+def started_by(argv):
+    """The units that a command line starts or restarts."""
+    starts = argv[0] == "systemctl" and (argv[1] in ("start", "restart") or "--now" in argv)
+    return [word for word in argv[2:] if starts and not word.startswith("--")]
 
 
 @program("journalctl")
@@ -81,8 +92,40 @@ def journalctl(machine, command):
     return CommandResult(0, "\n".join(machine.units[command.argv[-1].partition("=")[2]].log))
 
 
+def _is_enabled(machine, names):
+    """Before systemd 253, as on Ubuntu 22.04, the answers end at the first missing unit."""
+    states = []
+    for name in names:
+        if not _exists(machine, name) and machine.os == "ubuntu-22.04":
+            error = f"Failed to get unit file state for {name}: No such file or directory"
+            return CommandResult(1, "".join(states), error)
+        states.append(
+            f"{machine.units[name].enablement if _exists(machine, name) else 'not-found'}\n"
+        )
+    status = 0 if "enabled\n" in states else 4 if set(states) == {"not-found\n"} else 1
+    return CommandResult(status, "".join(states))
+
+
+def _set_enablement(machine, verb, names):
+    """One unit that cannot be enabled keeps all of them as they are."""
+    for name in names:
+        if not _exists(machine, name):
+            return CommandResult(1, "", f"Failed to {verb} unit: Unit file {name} does not exist.")
+        if verb == "enable" and machine.units[name].enablement == "masked":
+            return CommandResult(1, "", f"Failed to enable unit: Unit file {name} is masked.")
+    for unit in (machine.units[name] for name in names):
+        unit.shown_enablement = unit.shown_enablement or unit.enablement
+        if verb != "unmask" or unit.enablement == "masked":
+            unit.enablement = "enabled" if verb == "enable" else "disabled"
+    return None
+
+
 def _job(machine, verb, name, blocking):
     unit = machine.units[name]
+    if verb != "stop" and not _exists(machine, name):
+        return CommandResult(5, "", f"Failed to {verb} {name}: Unit {name} not found.")
+    if verb in ("start", "restart") and _is_masked(unit):
+        return CommandResult(1, "", f"Failed to {verb} {name}: Unit {name} is masked.")
     assert verb in ("start", "restart", "try-restart", "reload", "stop", "reset-failed"), verb
     if verb in ("start", "restart", "stop"):
         unit.queued = False
@@ -106,6 +149,10 @@ def _exists(machine, name):
     return any(machine.files.exists(f"{directory}/{name}") for directory in UNIT_DIRECTORIES)
 
 
+def _is_masked(unit):
+    return (unit.shown_enablement or unit.enablement) == "masked"
+
+
 def _show(machine, name):
     unit, exists = machine.units[name], _exists(machine, name)
     has_started = unit.started_in == machine.files.text(BOOT_ID)
@@ -113,7 +160,7 @@ def _show(machine, name):
         "Id": name,
         "ExecMainStartTimestamp": START_TIME if has_started else "n/a",
         "ExecMainStartTimestampMonotonic": int(has_started),
-        "LoadState": "loaded" if exists else "not-found",
+        "LoadState": ("masked" if _is_masked(unit) else "loaded") if exists else "not-found",
         "ActiveState": unit.active,
         "UnitFileState": (unit.shown_enablement or unit.enablement) if exists else "",
         "MainPID": unit.pid,
