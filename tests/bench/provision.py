@@ -1,6 +1,7 @@
 """`provision` as a whole process on this CPU, against a FakeMachine with an AKS image's units."""
 
 import json
+import shutil
 import socketserver
 import subprocess
 import sys
@@ -80,7 +81,9 @@ def _provision(node, source, changes, now):
         node.joinable.start_kubelet()
 
     machine.units["kubelet.service"].on_start = start_kubelet
-    with _serving_programs(machine, str(node.directory / "programs")) as address:
+    with scratch() as memory, _serving_programs(machine, str(memory / "programs")) as address:
+        # As on a node, a write to /run waits for no disk.
+        machine.files.path("/run").symlink_to(shutil.move(machine.files.path("/run"), memory))
         setup = {
             "source": str(source),
             "root": str(machine.files.root),

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from aks_node_agent.cli import invoke
 from aks_node_agent.host.clock import Clock
+from tests.support.fakes.systemd import started_by
 from tests.support.guard import GUARD
 from tests.support.internet import Internet
 from tests.support.joinable import Joinable
@@ -38,7 +39,7 @@ def main(root, certificates):
     systemctl = machine.programs["systemctl"]
 
     def hindered(machine, command):
-        if command.argv[1] == "start" and command.argv[-1] == "containerd.service":
+        if "containerd.service" in started_by(command.argv):
             while (root / "hold").exists():
                 time.sleep(0.02)
             machine.units["containerd.service"].fails_with = "broken" * (root / "break").exists()

@@ -13,8 +13,12 @@ from aks_node_agent.gpu.nvml.errors import NvmlError
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.phases.kubelet.credentials import SERVING_KEY
 from tests.rig.payloads import DEMO
+from tests.support import aks_image
+from tests.support.fakes.systemd import started_by
+from tests.support.internet import API_SERVER_NAME
 from tests.support.nvidia import plug_gpus
 
+BOOTSTRAP = "secure-tls-bootstrap.service"
 OUTBOUND = {"outbound_command": "curl https://mcr.microsoft.com/v2/"}
 
 
@@ -85,11 +89,45 @@ def test_the_serving_key_is_made_once_and_kept_in_one_place(agent):
 
 
 def test_a_first_run_reloads_systemd_once_and_that_after_kubelet_has_started(agent):
+    agent.machine.install_unit("snapshot-update.timer", loaded={})
     assert agent.apply().code == 0
-    verbs = [(argv[1], argv[-1]) for argv in agent.machine.ran("systemctl")]
-    (reload,) = (at for at, (verb, _) in enumerate(verbs) if verb == "daemon-reload")
-    assert reload > verbs.index(("start", "kubelet.service"))
+    calls = agent.machine.ran("systemctl")
+    (reload,) = (at for at, argv in enumerate(calls) if argv[1] == "daemon-reload")
+    assert ["kubelet.service"] in map(started_by, calls[:reload])
     assert not any(unit.shown_enablement for unit in agent.machine.units.values())
+
+
+def test_the_units_of_an_aks_image_share_their_calls(agent):
+    aks_image.add_aks_units(agent.machine)
+    assert agent.apply(aks_image.PAYLOAD).code == 0
+    calls = agent.machine.ran("systemctl")
+    assert ["localdns.service", "containerd.service"] in map(started_by, calls)
+    assert len(calls) <= 25
+    for name in {*aks_image.UNITS} - {BOOTSTRAP}:
+        unit = agent.machine.units[name]
+        assert (unit.active, unit.enablement) == ("active", "enabled"), name
+
+
+def test_localdns_keeps_its_exit_code_when_it_starts_with_containerd(agent):
+    agent.machine.units["localdns.service"].fails_with = "port 53 is taken"
+    agent.joinable.hurry()
+    ran = agent.apply({"local_dns_profile": {"enable_local_dns": True}})
+    assert ran.code == 216
+    assert "localdns.service failed to start: port 53 is taken" in ran.err
+
+
+@pytest.mark.parametrize("cluster_answers", [True, False])
+def test_the_secure_bootstrap_starts_early_only_if_the_cluster_answers(
+    agent, internet, cluster_answers
+):
+    aks_image.add_aks_units(agent.machine)
+    if not cluster_answers:
+        internet.refuse(API_SERVER_NAME)
+        agent.joinable.hurry()
+    assert agent.apply(aks_image.PAYLOAD).code == (0 if cluster_answers else 51)
+    changes = [step["change"] for step in agent.status.phases[2].steps]
+    assert (f"start {BOOTSTRAP}" in changes) == cluster_answers
+    assert bool(agent.machine.units[BOOTSTRAP].started_with) == cluster_answers
 
 
 def test_containerd_is_asked_for_its_version_once_for_each_binary(machine):

@@ -27,6 +27,7 @@ from aks_node_agent.engine.units import RELOAD_UNITS
 from aks_node_agent.gpu.nvml.client import _Child
 from aks_node_agent.report.reporter import Reporter
 from aks_node_agent.report.status import fold
+from tests.support.fakes.systemd import started_by
 from tests.support.paths import RESULT
 
 STATE = "/var/lib/aks-node-agent"
@@ -314,13 +315,13 @@ class Bench:
             def run(_machine, command):
                 if _QUERIES & {*command.argv}:
                     return program(machine, command)
-                unit = command.argv[-1]
-                starts = unit in machine.units and machine.units[unit].starts
+                starts = {unit: machine.units[unit].starts for unit in started_by(command.argv)}
                 with self._around(" ".join(command.argv[:6])):
                     with before_each_write(machine, lambda *_: None):  # not the agent's writes
                         result = program(machine, command)
-                    if unit in machine.units and machine.units[unit].starts != starts:
-                        self._read_at_start[unit] = self._inputs_of(unit)
+                    for unit, before in starts.items():
+                        if machine.units[unit].starts != before:
+                            self._read_at_start[unit] = self._inputs_of(unit)
                     if command.argv[:3] == ("nvidia-ctk", "cdi", "generate"):
                         self._read_at_start["nvidia-ctk"] = self._partitions()
                 return result

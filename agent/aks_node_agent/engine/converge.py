@@ -1,13 +1,13 @@
 """The engine, which compares each step with the machine, applies it and reads it back.
 
-The prefetcher runs work that only fills a cache in threads, alongside the earlier steps.
+Steps run in their order, except that one with `needed_by` may be deferred until it is needed.
 """
 
 import contextlib
 import errno
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from threading import Thread
+from itertools import groupby
 
 from aks_node_agent.config.failure import ExitCode, Failure, NeedsForce
 from aks_node_agent.engine.events import (
@@ -20,16 +20,19 @@ from aks_node_agent.engine.events import (
     StepFinished,
     Warned,
 )
-from aks_node_agent.engine.ledger import Ledger
+from aks_node_agent.engine.ledger import Ledger, LedgerWriter
+from aks_node_agent.engine.prefetch import Prefetcher
 from aks_node_agent.engine.retry import Retry
 from aks_node_agent.engine.step import Change, Claim, OnFailure, PhasePlan, Step
-from aks_node_agent.host.cancellation import Cancellation, Cancelled
-from aks_node_agent.host.clock import Flag
+from aks_node_agent.engine.unit_batch import Tried, UnitBatch, not_enabled
+from aks_node_agent.engine.units import Unit
 from aks_node_agent.host.machine import Host
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 Undo = Callable[[Claim], Step]
+_Turn = tuple[Step, str]
+"""A step, and the phase that owns it."""
 
 
 class Engine:
@@ -57,7 +60,11 @@ class Engine:
         self._ungated = ungated
         self._first_provisioning = first_provisioning
         self._ledger = Ledger.load(self.host)
-        self._saved = self._ledger.as_record()
+        self._writer = LedgerWriter(self.host, self._ledger)
+        self._deferred: list[_Turn] = []
+        self._batched: list[Unit] = []
+        """The units whose enablement has yet to be read from the disk."""
+        self._changed = 0
 
     def close(self) -> None:
         """Stop prefetching. After this, nothing that the engine started reports or writes."""
@@ -74,27 +81,133 @@ class Engine:
             plan = build_plan()
             for text in plan.warnings:
                 self.host.warn(text)
-            changed = 0
+            self._changed = 0
+            self._converge_all(self._take_deferred(phase))
             for key, step in self._leftovers(plan):
-                changed += self.converge_step(step)
+                self.converge_step(step)
                 self._ledger.owned.pop(key)
-            for step in plan.steps:
-                changed += self.converge_step(step, owner=phase)
+            self._converge_steps(plan)
         except Failure as failure:
             finish("failed", failure.cause)
             raise
+        changed = self._changed
         count = {0: "nothing to change", 1: "1 change"}.get(changed, f"{changed} changes")
         finish("skipped" if plan.skipped else "done", plan.detail or count)
 
-    def converge_step(self, step: Step, owner: str = "") -> bool:
-        """Apply the step with its retries, and return True if it changed something."""
+    def converge_step(self, step: Step, owner: str = "") -> None:
+        """Apply the step, after its prerequisites and with its retries."""
+        for earlier in step.prerequisites:
+            self.converge_step(earlier)
+        self._complete(step, owner, self.host.clock.now())
+
+    def catch_up(self) -> None:
+        """Do every deferred step, and read back the enablement of every batched unit."""
+        deferred, self._deferred = self._deferred, []
+        self._converge_all(deferred)
+        batched, self._batched = self._batched, []
+        for step in not_enabled(self.host, batched):
+            self.converge_step(step)
+
+    def commit(self) -> None:
+        """Clear the pending refreshes and save the ledger. Call once every phase has converged."""
+        self.catch_up()
+        if self._ledger.changes:
+            self.host.files.flush()
+        self._ledger.clear_pending()
+        self._writer.save()
+
+    def save_pending(self) -> None:
+        """Save the ledger with its pending refreshes. It replaces `commit` after a partial run."""
+        self.catch_up()
+        self.host.files.flush()
+        self._writer.save()
+
+    def preview(self, plan: PhasePlan) -> Iterator[tuple[Step, Change | Failure]]:
+        """Yield the changes that `converge` would make. Do not converge with this engine later."""
+        steps = (each for step in plan.steps for each in (*step.prerequisites, step))
+        for step in (*(step for _, step in self._leftovers(plan)), *steps):
+            if not step.previewed:
+                continue
+            try:
+                with _attributed_to(step):
+                    change = self._compare(step)
+            except Failure as failure:
+                yield step, failure
+                continue
+            self._ledger.mark_refreshed(step)
+            if change:
+                self._ledger.note_change(step)
+                yield step, change
+
+    def _converge_steps(self, plan: PhasePlan) -> None:
+        # Only here: after a failure, a file that was noted in vain could cost a needless restart.
+        new_files = filter(self._creates_file, plan.steps) if self._first_provisioning else ()
+        with self._writer.expecting(plan.phase, new_files):
+            for step in plan.steps:
+                if step.needs_all:
+                    self.catch_up()
+                if self._can_wait(step):
+                    self._deferred.append((step, plan.phase))
+                else:
+                    self._converge_all([*self._take_deferred(step.key), (step, plan.phase)])
+
+    def _creates_file(self, step: Step) -> bool:
+        with contextlib.suppress(Failure, OSError):  # The step reports that in its turn.
+            return step.creates_file(self.host)
+        return False
+
+    def _can_wait(self, step: Step) -> bool:
+        if not step.needed_by:
+            return False
+        return _is_batched(step) or (self._first_provisioning and self.prefetcher.is_at_work(step))
+
+    def _take_deferred(self, needer: str) -> list[_Turn]:
+        due = [turn for turn in self._deferred if turn[0].needed_by == needer]
+        self._deferred = [turn for turn in self._deferred if turn[0].needed_by != needer]
+        return due
+
+    def _converge_all(self, turns: Sequence[_Turn]) -> None:
+        """Converge the steps in their order, and each row of units together."""
+        for batched, row in groupby(turns, lambda turn: _is_batched(turn[0])):
+            if batched:
+                self._converge_units({it: owner for it, owner in row if isinstance(it, Unit)})
+            else:
+                for step, owner in row:
+                    self.converge_step(step, owner)
+
+    def _converge_units(self, owners: dict[Unit, str]) -> None:
+        for earlier in dict.fromkeys(it for step in owners for it in step.prerequisites):
+            self.converge_step(earlier)
         started = self.host.clock.now()
-        made: list[str] = []
+        pending = [step.key for step in owners if self._is_pending(step)]
+        batch = UnitBatch(self.host, list(owners), pending)
+        if changes := batch.changes:
+            for step in changes:
+                self._ledger.own(owners[step], step)
+            with _attributed_to(next(iter(changes))):
+                self._writer.save_before(*changes)
+            for summary in changes.values():
+                self._emit(Progress(summary))
+        tried = batch.apply()
+        done = [step for step in owners if step in tried and not tried[step].failure]
+        self._batched += done
+        # These first, so that another's failure does not keep them out of the report.
+        for step in (*done, *(step for step in owners if step not in done)):
+            self._complete(step, owners[step], started, tried.get(step))
+            if step not in done:
+                started = self.host.clock.now()
+
+    def _complete(self, step: Step, owner: str, started: float, tried: Tried | None = None) -> None:
+        """Try the step until it is done, and report it. A batch may have made the first try."""
+        made = [tried.summary] if tried and tried.summary else []
         failures: list[Failure] = []
 
         def attempt() -> None:
             try:
-                self._attempt(step, owner, made, again=bool(failures))
+                if tried and not failures:
+                    self._adopt(step, owner, tried)
+                else:
+                    self._attempt(step, owner, made, again=bool(failures))
             except Failure as failure:
                 failures.append(failure)
                 raise
@@ -115,35 +228,15 @@ class Engine:
                     self._emit(FailureOutput(step.key, text))
             seconds = self.host.clock.now() - started
             self._emit(StepFinished(step.key, made[0] if made else "", seconds))
-        return bool(made)
+        self._changed += bool(made)
 
-    def commit(self) -> None:
-        """Clear the pending refreshes and save the ledger. Call once every phase has converged."""
-        if self._ledger.changes:
-            self.host.files.flush()
-        self._ledger.clear_pending()
-        self._save()
-
-    def save_pending(self) -> None:
-        """Save the ledger with its pending refreshes. It replaces `commit` after a partial run."""
-        self.host.files.flush()
-        self._save()
-
-    def preview(self, plan: PhasePlan) -> Iterator[tuple[Step, Change | Failure]]:
-        """Yield the changes that `converge` would make. Do not converge with this engine later."""
-        for step in (*(step for _, step in self._leftovers(plan)), *plan.steps):
-            if not step.previewed:
-                continue
-            try:
-                with _attributed_to(step):
-                    change = self._compare(step)
-            except Failure as failure:
-                yield step, failure
-                continue
+    def _adopt(self, step: Step, owner: str, tried: Tried) -> None:
+        with _attributed_to(step):
+            if tried.failure:
+                raise tried.failure()
+        self._ledger.own(owner, step)
+        if self._ledger.pending_triggers(step):
             self._ledger.mark_refreshed(step)
-            if change:
-                self._ledger.note_change(step)
-                yield step, change
 
     def _retry_for(self, step: Step) -> Retry:
         if self._first_provisioning and step.first_retry and step.on_failure is OnFailure.FAIL:
@@ -161,8 +254,7 @@ class Engine:
                 self._ledger.own(owner, step)
             if change:
                 # Saved first, so that a kill loses neither the ownership nor a triggered restart.
-                self._ledger.note_change(step)
-                self._save()
+                self._writer.save_before(step)
                 if not again:  # or it would replace the last failure's cause in the status
                     self._emit(Progress(change.summary, change.instant))
                 change.apply()
@@ -174,9 +266,11 @@ class Engine:
                 self._ledger.mark_refreshed(step)
 
     def _compare(self, step: Step) -> Change | None:
+        return step.refresh(self.host) if self._is_pending(step) else step.diff(self.host)
+
+    def _is_pending(self, step: Step) -> bool:
         changed = self._ledger.pending_triggers(step)
-        pending = changed and step.needs_refresh(self.host, changed)
-        return step.refresh(self.host) if pending else step.diff(self.host)
+        return bool(changed) and step.needs_refresh(self.host, changed)
 
     def _leftovers(self, plan: PhasePlan) -> list[tuple[str, Step]]:
         """Return undo steps for what this phase owns and no longer wants, the latest first."""
@@ -187,10 +281,9 @@ class Engine:
             if owned.phase == plan.phase and key not in wanted and not owned.permanent
         ]
 
-    def _save(self) -> None:
-        if (record := self._ledger.as_record()) != self._saved:
-            self._ledger.save(self.host)
-            self._saved = record
+
+def _is_batched(step: Step) -> bool:
+    return isinstance(step, Unit) and step.batched
 
 
 def _output_behind(error: BaseException | None) -> str:
@@ -211,45 +304,3 @@ def _attributed_to(step: Step) -> Iterator[None]:
         # A full or read-only disk may be freed, so the daemon should try again.
         code = ExitCode.FILE_WRITE if error.errno in _DISK_FAULTS else step.code
         raise Failure(f"{step.key}: {error.strerror or error}", code, transient=True) from error
-
-
-class Prefetcher:
-    def __init__(self) -> None:
-        self._cancellation = Cancellation()
-        self._threads: list[Thread] = []
-        self._ended: dict[str, Flag] = {}
-        self._succeeded: set[str] = set()
-
-    def start(self, host: Host, steps: Iterable[Step]) -> None:
-        host = replace(host, cancellation=self._cancellation)
-        for step in steps:
-            if work := step.prefetch(host):
-                ended = self._ended[step.key] = Flag()
-                arguments = step.key, work, ended
-                # A daemon thread, so that a second Ctrl-C need not wait for it.
-                thread = Thread(target=self._try, args=arguments, name=step.key, daemon=True)
-                thread.start()
-                self._threads.append(thread)
-
-    def wait_for(self, step: Step) -> bool:
-        """Wait for the step's prefetch, up to its host's deadline. Return True if it succeeded."""
-        if ended := self._ended.pop(step.key, None):
-            # Not `join`: once a signal interrupts that, Python treats the thread as ended.
-            ended.wait(None)
-        return step.key in self._succeeded
-
-    def close(self) -> None:
-        """Cancel the work that is left, and wait for its threads to end."""
-        self._cancellation.cancel()
-        while self._threads:
-            self._threads.pop().join()
-        self._ended.clear()
-
-    def _try(self, key: str, work: Callable[[], object], ended: Flag) -> None:
-        try:
-            # The step hits the same error when it runs, and reports it with its own code.
-            with contextlib.suppress(Failure, OSError, Cancelled):
-                work()
-                self._succeeded.add(key)
-        finally:
-            ended.set()

@@ -51,6 +51,9 @@ class File(Step):
 
         return Change(f"write {self.path}", write, detail, instant=True)
 
+    def creates_file(self, host: Host) -> bool:
+        return host.files.mode(self.path) is None and bool(self.diff(host))
+
 
 @dataclass(frozen=True)
 class Absent(Step):

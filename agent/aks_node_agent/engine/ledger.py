@@ -1,9 +1,12 @@
 """What the agent owns on the machine, how to audit or undo it, and the pending refreshes."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from aks_node_agent.config.failure import Failure
 from aks_node_agent.engine.files import Absent, Lines, block_fingerprint, block_in
 from aks_node_agent.engine.step import Claim, Step
 from aks_node_agent.engine.units import Stopped
@@ -69,6 +72,53 @@ class Ledger:
     @classmethod
     def load(cls, host: Host) -> "Ledger":
         return records.LEDGER.load_as(host, cls) or cls()
+
+
+class LedgerWriter:
+    """Keeps the ledger on the disk ahead of the changes, with few writes."""
+
+    def __init__(self, host: Host, ledger: Ledger) -> None:
+        self._host, self._ledger = host, ledger
+        self._saved = ledger.as_record()
+        self._phase = ""
+        self._expected: dict[str, Step] = {}
+        self._covered: set[str] = set()
+        """The keys of the expected changes that the saved ledger already holds."""
+
+    @contextlib.contextmanager
+    def expecting(self, phase: str, steps: Iterable[Step]) -> Iterator[None]:
+        """Have each write in the block cover these steps' changes too, which then need none."""
+        self._phase, self._expected = phase, {step.key: step for step in steps}
+        try:
+            yield
+        except Failure:
+            self._expected = {}
+            with contextlib.suppress(OSError):  # The step's failure matters more.
+                self.save()
+            raise
+        finally:
+            self._expected, self._covered = {}, set()
+
+    def save_before(self, *steps: Step) -> None:
+        """Note these steps' changes, and return once the disk holds them."""
+        for step in steps:
+            self._ledger.note_change(step)
+            self._expected.pop(step.key, None)
+        keys = {step.key for step in steps}
+        if not keys <= self._covered:
+            self.save()
+        self._covered -= keys
+
+    def save(self) -> None:
+        now = self._ledger
+        # The expected changes come last, so that they are pending for every triggered step.
+        ahead = Ledger(dict(now.owned), [*now.changes, *self._expected], now.answered)
+        for step in self._expected.values():
+            ahead.own(self._phase, step)
+        if (record := ahead.as_record()) != self._saved:
+            records.LEDGER.save(self._host, record)
+            self._saved = record
+        self._covered = set(self._expected)
 
 
 def undo(claim: Claim) -> Step:

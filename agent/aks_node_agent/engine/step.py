@@ -61,11 +61,19 @@ class Step(ABC):
     on_failure: OnFailure = OnFailure.FAIL
     permanent: bool = False
     """If True, the step is not undone when a later payload no longer asks for it."""
+    needed_by: str = ""
+    """The later phase, or the key of the later step, that first needs this step's result.
+
+    A unit is deferred until then, to share its calls with others. Any other step is deferred only
+    at first provisioning, and only if its prefetch is still at work.
+    """
 
     previewed: ClassVar[bool] = True
     """False for steps that a preview skips, such as those that only wait or probe."""
     done_by_prefetch: ClassVar[bool] = False
     """If True, the step is skipped when its `prefetch` has succeeded."""
+    needs_all: ClassVar[bool] = False
+    """If True, every deferred step is done before this one."""
 
     @property
     @abstractmethod
@@ -92,6 +100,10 @@ class Step(ABC):
     @property
     def claim(self) -> Claim | None:
         return None
+
+    def creates_file(self, host: Host) -> bool:
+        """Return True if the step is about to make a file where there is none."""
+        return False
 
     def prefetch(self, host: Host) -> Callable[[], object] | None:
         """Return work that only fills a cache and so may run alongside earlier steps, or None."""
@@ -131,11 +143,10 @@ class PhasePlan:
     @classmethod
     def of(cls, phase: str, given: Iterable[PlanItem]) -> "PhasePlan":
         items = list(given)
-        steps = [item for item in items if isinstance(item, Step)]
         reasons = [item.reason for item in items if isinstance(item, Skip)]
         return cls(
             phase,
-            steps=tuple(each for step in steps for each in (*step.prerequisites, step)),
+            steps=tuple(item for item in items if isinstance(item, Step)),
             warnings=tuple(item.text for item in items if isinstance(item, Warn)),
             skipped=bool(reasons),
             detail="; ".join(reasons or [item.text for item in items if isinstance(item, Summary)]),

@@ -6,6 +6,7 @@ Unit names are given in full: `kubelet.service`.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.engine.actions import RunIfNeeded
@@ -115,9 +116,11 @@ RELOAD_UNITS = _Reload(
 
 
 class _ShowEnablement(RunIfNeeded):
+    needs_all: ClassVar[bool] = True
+
     def needs_refresh(self, host: Host, changed: Sequence[str]) -> bool:
         units = dict.fromkeys(key.removeprefix("unit:") for key in changed)
-        return any(map(Systemd(host).is_out_of_date, units))
+        return Systemd(host).is_out_of_date(*units)
 
 
 SHOW_ENABLEMENT = _ShowEnablement(
@@ -129,6 +132,8 @@ SHOW_ENABLEMENT = _ShowEnablement(
     retry=LOCAL,
 )
 """The reload that ends a run. Until then, `systemctl status` shows a unit's old enablement."""
+END_OF_RUN = SHOW_ENABLEMENT.key
+"""The `needed_by` of a unit that no step waits for."""
 
 
 def files_of(unit: str) -> tuple[str, str]:
@@ -158,6 +163,9 @@ class Unit(_UnitStep):
     on_change: str = "restart"
     first_retry: Retry | None = field(default=FIRST_START, kw_only=True)
 
+    batched: ClassVar[bool] = True
+    """False for a subclass with its own `diff`, which a batch would not call."""
+
     @property
     def key(self) -> str:
         return f"unit:{self.name}"
@@ -177,25 +185,33 @@ class Unit(_UnitStep):
     def refresh(self, host: Host) -> Change | None:
         return self._change(host, pending=True)
 
+    def enabling(self, enablement: str) -> list[str]:
+        return list(_ENABLING.get(enablement, [])) if self.enable else []
+
+    def verbs(self, state: UnitState, enablement: str, *, pending: bool) -> list[str]:
+        """Return what `systemctl` has to do to a unit in this state."""
+        if self.start and pending and not state.stopped:
+            return [*self.enabling(enablement), self.on_change]
+        return [*self.enabling(enablement), *["start"] * self.is_down(state)]
+
+    def summary(self, verbs: Sequence[str]) -> str:
+        return f"{' and '.join(verbs)} {self.name}"
+
     def _change(self, host: Host, *, pending: bool) -> Change | None:
         systemd = Systemd(host)
-        verbs = list(_ENABLING.get(systemd.enablement(self.name), [])) if self.enable else []
-        if not (verbs or self.start):
+        enablement = systemd.enablement(self.name) if self.enable else ""
+        if not (self.start or self.enabling(enablement)):
             return None
         state = systemd.state(self.name)
-        if self.start and pending and not state.stopped:
-            verbs.append(self.on_change)
-        elif self._is_down(state):
-            verbs.append("start")
-        if not verbs:
+        if not (verbs := self.verbs(state, enablement, pending=pending)):
             return None
         return Change(
-            f"{' and '.join(verbs)} {self.name}",
+            self.summary(verbs),
             lambda: self._do(systemd, verbs, state),
             explain=lambda: self._why_down(systemd),
         )
 
-    def _is_down(self, state: UnitState) -> bool:
+    def is_down(self, state: UnitState) -> bool:
         coming = not self.wait and not state.stays_stopped
         return self.start and not (state.running or coming)
 
@@ -214,7 +230,7 @@ class Unit(_UnitStep):
                 systemd.job(verb, self.name, wait=self.wait, timeout=self.timeout)
 
     def _why_down(self, systemd: Systemd) -> Failure | None:
-        if not self._is_down(systemd.state(self.name)):
+        if not self.is_down(systemd.state(self.name)):
             return None
         return systemd.failure(self.name, "does not stay up")
 

@@ -183,8 +183,8 @@ def driver_disruption(host: Host, fate: str) -> str:
 def stop_clients(host: Host) -> None:
     """Stop the units that use the driver, so it can be unloaded. Their own steps restart them."""
     systemd = Systemd(host)
-    for unit in _CLIENT_UNITS:
-        if not systemd.state(unit).stays_stopped:
+    for unit, state in systemd.states(*_CLIENT_UNITS).items():
+        if not state.stays_stopped:
             systemd.job("stop", unit)
 
 

@@ -204,7 +204,8 @@ def _loader_and_persistence(facts: Facts) -> Iterator[PlanItem]:
     )
     if not images_own:
         yield replace(unit_file(units.PERSISTENCE, _PERSISTENCE), keep_original=True)
-    yield Unit(units.MODULE_LOADER, timeout=600, code=ExitCode.GPU_DRIVER_START)
+    together = "" if images_own else f"unit:{units.PERSISTENCE}"  # Ours is ordered after it.
+    yield Unit(units.MODULE_LOADER, timeout=600, needed_by=together, code=ExitCode.GPU_DRIVER_START)
     # Without persistence everything still works; each first client just waits for the GPU.
     if images_own:
         # Not a Unit, which the agent would own, and stop when a payload gives up the GPUs.

@@ -11,6 +11,7 @@ from aks_node_agent.engine.actions import RunIfNeeded
 from aks_node_agent.engine.retry import Retry
 from aks_node_agent.engine.step import PlanItem
 from aks_node_agent.engine.units import (
+    END_OF_RUN,
     UNIT_DIRECTORY,
     Unit,
     command_line,
@@ -77,7 +78,7 @@ def boot_unit_steps(agent: tuple[str, ...]) -> Iterator[PlanItem]:
         },
     )
     yield drop_in(KUBELET_UNIT, "20-mig.conf", {"Unit": AFTER_PARTITIONS})
-    yield Unit(units.PARTITIONS, start=False)
+    yield Unit(units.PARTITIONS, start=False, needed_by=END_OF_RUN)
 
 
 def rebuild(

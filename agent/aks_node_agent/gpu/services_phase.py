@@ -13,6 +13,7 @@ from aks_node_agent.engine.files import Absent, Directory, File
 from aks_node_agent.engine.retry import NETWORK
 from aks_node_agent.engine.step import Change, OnFailure, PlanItem, Skip, Step, Summary
 from aks_node_agent.engine.units import (
+    END_OF_RUN,
     RELOAD_UNITS,
     UNIT_DIRECTORY,
     Stopped,
@@ -72,7 +73,13 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
     else:
         yield Summary("DRA driver, DCGM")
     for unit in (units.DCGM, units.DCGM_EXPORTER):  # No pod waits for metrics.
-        yield Unit(unit, wait=False, triggered_by=files_of(unit), on_failure=OnFailure.WARN)
+        yield Unit(
+            unit,
+            wait=False,
+            triggered_by=files_of(unit),
+            needed_by=END_OF_RUN,
+            on_failure=OnFailure.WARN,
+        )
 
 
 def _no_longer_wanted(advertiser: Advertiser | None) -> Iterator[PlanItem]:

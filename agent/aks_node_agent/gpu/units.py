@@ -69,7 +69,7 @@ class PausedServices:
     def stop(self) -> bool:
         """Stop the running services, and return True if there were any."""
         systemd = Systemd(self._host)
-        states = {unit: systemd.state(unit) for unit in MANAGED_UNITS if systemd.booted}
+        states = systemd.states(*MANAGED_UNITS) if systemd.booted else {}
         # An inactive unit is left alone: at boot, stopping it would cancel its queued start.
         running = [unit for unit, state in states.items() if not state.stopped]
         # The device plugin gives up on a GPU with no instances, which this change may cure.

@@ -61,7 +61,11 @@ TYPICAL_SYSTEMS = {
 
 
 class Facts:
-    def __init__(self, host: Host, instance: "InstanceMetadata | None" = None) -> None:
+    def __init__(
+        self, host: Host, instance: "InstanceMetadata | None" = None, *, unstarted: bool = False
+    ) -> None:
+        """`unstarted` is for a caller that has found a new node's kubelet stopped."""
+        self._unstarted = unstarted
         self._host = host
         self.settings = host.settings
         self.instance = instance
@@ -141,7 +145,7 @@ class Facts:
     def is_live(self) -> bool:
         """Return True while kubelet is running."""
         systemd = Systemd(self._host)
-        return systemd.booted and not systemd.state(KUBELET_UNIT).stopped
+        return systemd.booted and not (self._unstarted or systemd.state(KUBELET_UNIT).stopped)
 
     def exists(self, path: str) -> bool:
         return self._host.files.exists(path)

@@ -5,7 +5,7 @@ caller may not read it, reading it returns no lines.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from aks_node_agent.config.failure import Failure
@@ -18,7 +18,10 @@ KUBELET_UNIT = "kubelet.service"
 KUBELET_DISK_UNIT = "aks-kubelet-disk.service"
 SWAP_UNIT = "aks-swapfile.service"
 
-_PROPERTIES = "LoadState,ActiveState,ExecMainStatus,Job,NRestarts,ExecMainStartTimestampMonotonic"
+_PROPERTIES = (
+    "LoadState,ActiveState,ExecMainStatus,Job,NRestarts,ExecMainStartTimestampMonotonic,"
+    "UnitFileState"
+)
 _JOB_SECONDS = 120
 _SECONDS_TO_SETTLE = 30
 _OUTPUT_LINES = 2000
@@ -36,6 +39,8 @@ class UnitState:
     has_job: bool
     keeps_restarting: bool = False
     """True for a unit in a crash loop, which is `active` for most of the time."""
+    remembered_enablement: str = ""
+    """For a unit that is in systemd's memory, this follows the disk only at a reload."""
 
     @property
     def exists(self) -> bool:
@@ -68,9 +73,14 @@ class Systemd:
 
     def states(self, *units: str) -> dict[str, UnitState]:
         """Return the state of each unit, with one call."""
-        shown = self.host.run("systemctl", "show", f"--property={_PROPERTIES}", *units).stdout
-        blocks = map(_properties_in, shown.strip().split("\n\n"))
-        return dict(zip(units, map(self._state_from, blocks), strict=True))
+        return {unit: self._state_from(it) for unit, it in self.show(_PROPERTIES, units).items()}
+
+    def show(self, names: str, units: Sequence[str]) -> dict[str, dict[str, str]]:
+        """Return these properties of each unit. One of them must be one that every unit has."""
+        if not units:  # systemctl would show the manager
+            return {}
+        shown = self.host.run("systemctl", "show", f"--property={names}", *units).stdout
+        return dict(zip(units, map(_properties_in, shown.strip().split("\n\n")), strict=True))
 
     def _state_from(self, shown: dict[str, str]) -> UnitState:
         age = self.host.clock.now() - int(shown.get("ExecMainStartTimestampMonotonic", 0)) / 1e6
@@ -81,12 +91,16 @@ class Systemd:
             int(shown.get("ExecMainStatus", 0)),
             bool(shown.get("Job")),
             looping and shown["ActiveState"] != "inactive",
+            shown.get("UnitFileState", ""),
         )
 
     def properties(self, unit: str, names: str) -> dict[str, str]:
         return _properties_in(
             self.host.run("systemctl", "show", f"--property={names}", unit).stdout
         )
+
+    def manager_properties(self, names: str) -> dict[str, str]:
+        return _properties_in(self.host.run("systemctl", "show", f"--property={names}").stdout)
 
     def has_job(self, unit: str) -> bool:
         """Return True if a start or stop of the unit is queued or running."""
@@ -104,25 +118,39 @@ class Systemd:
         """Return the unit file's state on disk: `enabled`, `disabled`, `masked`, `static`, etc."""
         return self.host.run("systemctl", "is-enabled", unit, check=False).stdout.strip()
 
-    def is_out_of_date(self, unit: str) -> bool:
-        """Return True if the unit's file or enablement has changed since systemd loaded it."""
-        shown = self.properties(unit, "NeedDaemonReload,UnitFileState")
-        remembered = shown.get("UnitFileState")
-        differs = bool(remembered) and remembered != self.enablement(unit)
-        return differs or shown.get("NeedDaemonReload") == "yes"
+    def enablements(self, *units: str) -> dict[str, str]:
+        """Return each unit's `enablement`, with one call if all of them exist."""
+        if len(units) > 1:
+            found = self.host.run("systemctl", "is-enabled", *units, check=False).stdout.split()
+            if len(found) == len(units):  # Before systemd 253, a missing unit ends the list.
+                return dict(zip(units, found, strict=True))
+        return {unit: self.enablement(unit) for unit in units}
 
-    def set_enablement(self, verb: str, unit: str) -> None:
+    def is_out_of_date(self, *units: str) -> bool:
+        """Return True if any unit's file or enablement has changed since systemd loaded it."""
+        shown = self.show("NeedDaemonReload,UnitFileState", units)
+        if any(it.get("NeedDaemonReload") == "yes" for it in shown.values()):
+            return True
+        remembered = {unit: was for unit, it in shown.items() if (was := it.get("UnitFileState"))}
+        return remembered != self.enablements(*remembered)
+
+    def set_enablement(self, verb: str, *units: str) -> None:
         """Run `enable`, `disable` or `unmask`, without the slow reload that they do by default."""
-        self.host.run("systemctl", verb, "--no-reload", unit)
+        self.host.run("systemctl", verb, "--no-reload", *units)
 
     def job(
         self, verb: str, unit: str, *, wait: bool = True, timeout: float = _JOB_SECONDS
     ) -> None:
         """Run `start`, `restart`, `reload` or `stop`. A failure quotes the unit's last log line."""
-        options = () if wait else ("--no-block",)
-        result = self.host.run("systemctl", verb, *options, unit, timeout=timeout, check=False)
-        if not result.ok:
-            raise self.failure(unit, f"failed to {verb}", result.error_text)
+        if error := self.jobs(verb, [unit], wait=wait, timeout=timeout):
+            raise self.failure(unit, f"failed to {verb}", error)
+
+    def jobs(self, verb: str, units: Sequence[str], *, wait: bool, timeout: float) -> str:
+        """Queue a job for each unit, or `enable --now` them. Return systemctl's error, if any."""
+        options = ["--no-reload"] * verb.startswith("enable") + ["--no-block"] * (not wait)
+        command = "systemctl", *verb.split(), *options, *units
+        result = self.host.run(*command, timeout=timeout, check=False)
+        return "" if result.ok else result.error_text or "it said nothing"
 
     def failure(self, unit: str, what: str, if_silent: str = "it said nothing") -> Failure:
         """Return a transient failure that quotes the unit's last message and carries its log."""

@@ -76,6 +76,7 @@ class Run:
         payload: StoredPayload,
         *,
         first_provisioning: bool,
+        live: bool,
         tolerate_gpu_faults: bool,
         spent: float,
         ungated: Collection[str],
@@ -84,6 +85,7 @@ class Run:
         self._phases = phases
         self._emit = emit
         self._payload = payload
+        self._unstarted = first_provisioning and not live
         self._tolerate_gpu_faults = tolerate_gpu_faults
         self._nvml_pool = NvmlPool()
         self._unbounded = replace(host, nvml_pool=host.nvml_pool or self._nvml_pool)
@@ -146,6 +148,7 @@ class Run:
         if self._host.settings.reboot == "never":
             return Ending.REBOOT_DISABLED
         # The platform is about to hear "success", so rule out what could still make that false.
+        self._engine.catch_up()
         for step in PhasePlan.of("join", join.preflight(self._payload.config, self._facts())).steps:
             self._engine.converge_step(step)
         reboot.record_reboot(self._host, needed)
@@ -155,4 +158,4 @@ class Run:
         return phase.plan(self._payload.config, self._facts())
 
     def _facts(self) -> Facts:
-        return Facts(self._host, self._payload.instance)
+        return Facts(self._host, self._payload.instance, unstarted=self._unstarted)

@@ -17,6 +17,7 @@ from aks_node_agent.engine.ledger import LOSS_WHEN_STOPPED
 from aks_node_agent.engine.retry import FIRST_START, Retry
 from aks_node_agent.engine.step import OnFailure, PlanItem, Skip, Warn
 from aks_node_agent.engine.units import (
+    END_OF_RUN,
     SHOW_ENABLEMENT,
     Stopped,
     Unit,
@@ -87,18 +88,17 @@ def steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
         yield from stop_foreign_kubelet(facts)
         return
     yield from preflight(config, facts)
-    yield from _bridge_files(config)  # first, to share the daemon-reload of kubelet
     options = options_for(config, facts)
     yield from cluster_change.move(config)
     yield resource_managers.switch_policies(options)
     yield from bootstrap_latency.measure(facts)
     yield from _registration_steps(config)
     yield from labels.update_node(options, facts)
-    yield from _bridge_start(config)
+    yield from _bridge_steps(config)
     yield from dra_driver_steps(config, facts)
     yield from os.after_kubelet(config, facts)
-    yield from image_caches.steps(config, facts)
     yield SHOW_ENABLEMENT
+    yield from image_caches.steps(config, facts)
     yield from confirmation_steps(config, facts)
 
 
@@ -365,7 +365,7 @@ def _last_line(log: list[str], pattern: re.Pattern[str]) -> str:
     return excerpt(_LOG_HEADER.sub("", line))
 
 
-def _bridge_files(config: NodeConfig) -> Iterator[PlanItem]:
+def _bridge_steps(config: NodeConfig) -> Iterator[PlanItem]:
     """Yield the script and unit that drop the duplicate packets of kubenet's promiscuous bridge."""
     if not uses_kubenet_bridge(config):
         return
@@ -383,8 +383,5 @@ def _bridge_files(config: NodeConfig) -> Iterator[PlanItem]:
     }
     # An AKS image has a unit of this name, which cannot be enabled.
     yield replace(unit_file(_BRIDGE_UNIT, sections), keep_original=True)
-
-
-def _bridge_start(config: NodeConfig) -> Iterator[PlanItem]:
-    if uses_kubenet_bridge(config):
-        yield Unit(_BRIDGE_UNIT, triggered_by=(*files_of(_BRIDGE_UNIT), _BRIDGE_SCRIPT.key))
+    triggered_by = (*files_of(_BRIDGE_UNIT), _BRIDGE_SCRIPT.key)
+    yield Unit(_BRIDGE_UNIT, triggered_by=triggered_by, needed_by=END_OF_RUN)

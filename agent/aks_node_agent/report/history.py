@@ -1,13 +1,12 @@
 """The status of past runs, which outlives a reboot: the last few, and the one that provisioned."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from aks_node_agent.config.failure import Failure
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.records import RUNS, TIMELINE, Record
-from aks_node_agent.host.systemd import AGENT_UNIT, Systemd
+from aks_node_agent.report.boot_times import BootTimes
 from aks_node_agent.report.status import Status
 
 _KEPT = 5
@@ -41,19 +40,14 @@ def run_records(host: Host) -> list[Record]:
     return [RUNS / host.files.path(path).name for path in paths]
 
 
-def keep_timeline(host: Host, status: Status) -> None:
+def keep_timeline(host: Host, status: Status, boot_times: Callable[[], BootTimes]) -> None:
     """Keep the first successful run apart, since later ones push it out of the history."""
     if TIMELINE.exists(host):
         return
-    record: dict[str, Any] = {"status": status.as_json()}
-    with contextlib.suppress(Failure, ValueError, KeyError):
-        boot = host.run("systemctl", "show", "--property=UserspaceTimestampMonotonic", "--value")
-        record["systemd_started"] = int(boot.stdout) / 1e6
-        start = "ExecMainStartTimestampMonotonic"
-        shown = Systemd(host).properties(AGENT_UNIT, start)
-        record["agent_started"] = int(shown[start]) / 1e6
+    boot = boot_times()
+    record = {"systemd_started": boot.systemd_started, "agent_started": boot.agent_started}
     with contextlib.suppress(OSError):  # The node is no worse without it.
-        TIMELINE.save(host, record)
+        TIMELINE.save(host, {"status": status.as_json(), **record})
 
 
 def kept_timeline(host: Host) -> Timeline | None:

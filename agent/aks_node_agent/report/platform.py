@@ -11,7 +11,7 @@ from aks_node_agent.config.text import with_hint
 from aks_node_agent.host import records
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.records import Record
-from aks_node_agent.host.systemd import KUBELET_UNIT
+from aks_node_agent.report.boot_times import BootTimes
 from aks_node_agent.report.status import Status
 
 RESULT = records.PROVISION_RESULT.name
@@ -21,19 +21,13 @@ LOG_COLLECTOR = "/opt/azure/containers/aks-log-collector.sh"
 _LONGEST_EVENT = 3072
 # The extension forwards only the last 4096 bytes of what prints this file.
 _LONGEST_RESULT = 4000
-_UNIT_STARTS = {
-    "CloudInitLocalStartTime": "cloud-init-local.service",
-    "CloudInitStartTime": "cloud-init.service",
-    "CloudFinalStartTime": "cloud-final.service",
-    "NetworkdStartTime": "systemd-networkd.service",
-    "GuestAgentStartTime": "walinuxagent.service",
-    "KubeletStartTime": KUBELET_UNIT,
-}
 
 
-def write_result(host: Host, status: Status, output: str, seconds: float, marker: Record) -> None:
+def write_result(
+    host: Host, status: Status, output: str, seconds: float, marker: Record, boot: BootTimes
+) -> None:
     started = datetime.fromtimestamp(datetime.now(timezone.utc).timestamp() - seconds, timezone.utc)
-    times = {**_boot_times(host), "CSEStartTime": started.strftime("%a %b %e %H:%M:%S UTC %Y")}
+    times = {**boot.dates, "CSEStartTime": started.strftime("%a %b %e %H:%M:%S UTC %Y")}
     datapoints = ("KernelStartTime", "CSEStartTime", "GuestAgentStartTime", "KubeletStartTime")
     result: dict[str, Any] = {
         "ExitCode": str(status.exit_code),
@@ -109,21 +103,6 @@ def collect_logs(host: Host, seconds: float) -> None:
         problem = str(error)
     if problem:
         host.warn(f"the log collector failed: {problem}")
-
-
-def _boot_times(host: Host) -> dict[str, str]:
-    """Return when the kernel and the units started. A time that systemd lacks is empty."""
-    show = ("systemctl", "show", "--property=Id,ExecMainStartTimestamp")
-    units = {**_UNIT_STARTS, "waagent": "waagent.service"}  # the guest agent on Azure Linux
-    starts = {}
-    for block in _output_of(host, *show, *units.values()).split("\n\n"):
-        shown = dict(line.partition("=")[::2] for line in block.splitlines())
-        starts[shown.get("Id")] = shown.get("ExecMainStartTimestamp", "").replace("n/a", "")
-    times = {name: starts.get(unit, "") for name, unit in units.items()}
-    waagent = times.pop("waagent")
-    times["GuestAgentStartTime"] = times["GuestAgentStartTime"] or waagent
-    kernel = _output_of(host, "systemctl", "show", "--property=KernelTimestamp", "--value")
-    return {"KernelStartTime": kernel.strip(), **times}
 
 
 def _output_of(host: Host, *argv: str) -> str:

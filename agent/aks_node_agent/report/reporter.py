@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import cached_property
 from threading import RLock
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from aks_node_agent.config.redactor import Redactor
 from aks_node_agent.engine import events
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.records import PROVISION_LOG, Record
+from aks_node_agent.report.boot_times import BootTimes, read_boot_times
 from aks_node_agent.report.journal import Line, journal_logger, line_for
 from aks_node_agent.report.platform import write_guest_event, write_result
 from aks_node_agent.report.status import Status, fold, read_status, write_status
@@ -54,6 +56,11 @@ class Reporter:
         """The time since the run lock was taken."""
         return self._host.clock.now() - self._created
 
+    @cached_property
+    def boot_times(self) -> BootTimes:
+        """Read when a run's result first needs them."""
+        return read_boot_times(self._host)
+
     def emit(self, event: events.RunEvent) -> None:
         with self._lock:
             if self._closed or (isinstance(event, _REPEATED) and not self.is_news(event)):
@@ -89,7 +96,8 @@ class Reporter:
         now, status = self._host.clock.now(), self.status
         seconds = now - (now if self._run_started is None else self._run_started)
         self._guest_event("AKS.CSE.aks-node-agent", status.headline, seconds, not status.exit_code)
-        write_result(self._host, status, "\n".join(self._recent), seconds, marker)
+        output = "\n".join(self._recent)
+        write_result(self._host, status, output, seconds, marker, self.boot_times)
 
     def is_news(self, event: events.RunEvent) -> bool:
         """Return False if the status already says it, as for most events of a health check."""

@@ -17,7 +17,7 @@ class FakeUnit:
     active: str = "inactive"
     enablement: str = "disabled"
     shown_enablement: str = ""
-    """The earlier one, from a change until the next reload."""
+    """For a unit in memory, the earlier one, from a change until the next reload."""
     queued: bool = False
     """A start job waits for other units. The state stays as it is, and a stop replaces the job."""
     starts: int = 0
@@ -61,8 +61,8 @@ def systemctl(machine, command):
         return CommandResult(0, "\n".join(filter(partial(_is_in_memory, machine), names)))
     if verb == "show" and names:
         return CommandResult(0, "\n".join(_show(machine, name) for name in names))
-    if not names:  # a reboot, or a question about the boot's timestamps
-        return None
+    if not names:  # a reboot, or a question about the manager
+        return _show_manager(command.argv) if verb == "show" else None
     if verb == "is-enabled":
         return _is_enabled(machine, names)
     return _change(machine, verb, names, command.argv)
@@ -113,8 +113,10 @@ def _set_enablement(machine, verb, names):
             return CommandResult(1, "", f"Failed to {verb} unit: Unit file {name} does not exist.")
         if verb == "enable" and machine.units[name].enablement == "masked":
             return CommandResult(1, "", f"Failed to enable unit: Unit file {name} is masked.")
-    for unit in (machine.units[name] for name in names):
-        unit.shown_enablement = unit.shown_enablement or unit.enablement
+    for name in names:
+        unit = machine.units[name]
+        if _is_in_memory(machine, name):
+            unit.shown_enablement = unit.shown_enablement or unit.enablement
         if verb != "unmask" or unit.enablement == "masked":
             unit.enablement = "enabled" if verb == "enable" else "disabled"
     return None
@@ -151,6 +153,13 @@ def _exists(machine, name):
 
 def _is_masked(unit):
     return (unit.shown_enablement or unit.enablement) == "masked"
+
+
+def _show_manager(argv):
+    known = {"KernelTimestamp": START_TIME, "UserspaceTimestampMonotonic": 1_500_000}
+    asked = argv[2].removeprefix("--property=").split(",")
+    lines = (f"{known[it]}\n" if "--value" in argv else f"{it}={known[it]}\n" for it in asked)
+    return CommandResult(0, "".join(lines))
 
 
 def _show(machine, name):

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 
 from aks_node_agent.engine.actions import RunOnce
 from aks_node_agent.engine.step import OnFailure, PlanItem
-from aks_node_agent.engine.units import Unit
+from aks_node_agent.engine.units import END_OF_RUN, Unit
 from aks_node_agent.host import records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.machine import Host
@@ -19,11 +19,11 @@ def measure(facts: Facts) -> Iterator[PlanItem]:
     """Yield the steps that start the measurement. They belong right before kubelet's start."""
     if not facts.image_has_unit(_UNIT):
         return
-    yield Unit(_UNIT, start=False, on_failure=OnFailure.WARN)
+    yield Unit(_UNIT, start=False, needed_by=END_OF_RUN, on_failure=OnFailure.WARN)
     if not facts.is_live:
         yield RunOnce(
             "bootstrap-latency",
-            f"start {_UNIT}",
+            f"enable and start {_UNIT}",
             _start,
             (vm_id(facts),),
             on_failure=OnFailure.WARN,
@@ -35,4 +35,4 @@ def _start(host: Host) -> None:
     now = datetime.now(timezone.utc).astimezone().strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
     records.BOOTSTRAP_START_TIME.write(host, f"{now}\n")
     # Queued, since the unit runs until kubelet has its kubeconfig.
-    Systemd(host).job("start", _UNIT, wait=False)
+    Systemd(host).job("enable --now", _UNIT, wait=False)

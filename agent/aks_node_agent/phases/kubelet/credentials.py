@@ -34,7 +34,7 @@ BOOTSTRAP_KUBECONFIG = "/var/lib/kubelet/bootstrap-kubeconfig"
 SECURE_BOOTSTRAP_UNIT = "secure-tls-bootstrap.service"
 SECURE_BOOTSTRAP_DEFAULTS = "/etc/default/secure-tls-bootstrap"
 SECURE_BOOTSTRAP_CODE = ExitCode.SECURE_BOOTSTRAP_ENABLE
-_BOOTSTRAP_CLIENT = "/opt/bin/aks-secure-tls-bootstrap-client"
+BOOTSTRAP_CLIENT = "/opt/bin/aks-secure-tls-bootstrap-client"
 _AKS_SERVER_APPLICATION = "6dae42f8-4368-4678-94ff-3960e28e3630"
 # The client's own seconds for each step, which it uses where a flag is absent or zero.
 _CLIENT_TIMEOUTS = {
@@ -113,13 +113,13 @@ def secure_bootstrap_client(config: NodeConfig, facts: Facts) -> Iterator[PlanIt
     url = config.bootstrapping_config.secure_tls_bootstrapping_custom_client_download_url
     if url and bootstraps_securely(config):
         code = ExitCode.SECURE_BOOTSTRAP_DOWNLOAD
-        files = {_BOOTSTRAP_CLIENT.rpartition("/")[2]: _BOOTSTRAP_CLIENT}
+        files = {BOOTSTRAP_CLIENT.rpartition("/")[2]: BOOTSTRAP_CLIENT}
         source = cluster.source_at(url, config, facts, code)
         yield Artifact("the secure TLS bootstrap client", files, [source], code=code)
 
 
 def secure_bootstrap_steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
-    """Yield the steps that set up the secure bootstrap unit. kubelet's unit starts it later."""
+    """Yield the steps that set up the secure bootstrap unit, which kubelet's unit pulls in."""
     if not bootstraps_securely(config):
         return
     yield Probe(
@@ -158,9 +158,9 @@ def on_secure_bootstrap_failure(config: NodeConfig) -> OnFailure:
 
 
 def _require_client(host: Host) -> None:
-    if not host.files.exists(_BOOTSTRAP_CLIENT):
+    if not host.files.exists(BOOTSTRAP_CLIENT):
         raise Failure(
-            f"secure TLS bootstrap needs {_BOOTSTRAP_CLIENT}, which is not installed",
+            f"secure TLS bootstrap needs {BOOTSTRAP_CLIENT}, which is not installed",
             hint="Add it to the image, or give its download URL in bootstrapping_config.",
         )
 
@@ -183,7 +183,7 @@ def _client_flags(config: NodeConfig) -> list[str]:
 
 def _client_unit() -> File:
     command = command_line(
-        _BOOTSTRAP_CLIENT,
+        BOOTSTRAP_CLIENT,
         "--verbose",
         "--ensure-authorized",
         "--next-proto=aks-tls-bootstrap",
@@ -195,7 +195,7 @@ def _client_unit() -> File:
     sections = {
         "Unit": {
             "Description": "Secure TLS bootstrap of kubelet's credential",
-            "ConditionPathExists": _BOOTSTRAP_CLIENT,
+            "ConditionPathExists": BOOTSTRAP_CLIENT,
             "Wants": "network-online.target",
             "After": "network-online.target",
         },

@@ -14,7 +14,7 @@ from aks_node_agent.engine.files import File, Lines
 from aks_node_agent.engine.packages import CachedPackage, Package, PackageFiles
 from aks_node_agent.engine.retry import Retry
 from aks_node_agent.engine.step import OnFailure, PlanItem, Warn
-from aks_node_agent.engine.units import Stopped, Unit
+from aks_node_agent.engine.units import END_OF_RUN, Stopped, Unit
 from aks_node_agent.host.facts import SIGNATURE, Facts
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import Systemd
@@ -105,12 +105,14 @@ def telemetry(facts: Facts) -> Iterator[PlanItem]:
     if facts.exists(_NODE_EXPORTER_MARKER):
         units += ["node-exporter.service", "node-exporter-restart.path"]
     for unit in filter(facts.image_has_unit, units):
-        yield Unit(unit, wait=False, on_failure=OnFailure.WARN)
+        yield Unit(unit, wait=False, needed_by=END_OF_RUN, on_failure=OnFailure.WARN)
 
 
 def upgrades(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
     if facts.image_has_unit(_PATCHING_TIMER):
-        yield Unit(_PATCHING_TIMER, wait=False, code=ExitCode.SNAPSHOT_UPDATE_START)
+        yield Unit(
+            _PATCHING_TIMER, wait=False, needed_by=END_OF_RUN, code=ExitCode.SNAPSHOT_UPDATE_START
+        )
     if not config.enable_unattended_upgrade:
         return
     distro = facts.distro
@@ -121,9 +123,9 @@ def upgrades(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
         return
     for timer in distro.conflicting_upgrade_timers:
         yield Stopped(timer)
+    yield _unmasked([timer.replace(".timer", ".service") for timer in distro.upgrade_timers])
     for timer in distro.upgrade_timers:
-        yield _unmasked(timer.replace(".timer", ".service"))
-        yield Unit(timer)
+        yield Unit(timer, needed_by=END_OF_RUN)
 
 
 def _periodic_apt_tasks(facts: Facts) -> File | Lines:
@@ -136,15 +138,15 @@ def _periodic_apt_tasks(facts: Facts) -> File | Lines:
     return Lines(_APT_PERIODIC, settings)
 
 
-def _unmasked(unit: str) -> RunIfNeeded:
+def _unmasked(units: list[str]) -> RunIfNeeded:
     def unmask(host: Host) -> None:
-        Systemd(host).set_enablement("unmask", unit)
+        Systemd(host).set_enablement("unmask", *units)
         Systemd(host).reload_units()
 
     return RunIfNeeded(
-        f"unmask {unit}",
-        f"unmask {unit}",
+        "unmask-upgrades",
+        f"unmask {' and '.join(units)}",
         unmask,
-        lambda host: Systemd(host).enablement(unit) != "masked",
+        lambda host: "masked" not in Systemd(host).enablements(*units).values(),
         code=ExitCode.UNIT_START,
     )

@@ -14,7 +14,14 @@ from aks_node_agent.config.secret import encode_base64
 from aks_node_agent.engine.actions import RunIfNeeded
 from aks_node_agent.engine.files import File
 from aks_node_agent.engine.step import OnFailure, PlanItem, Warn
-from aks_node_agent.engine.units import UNIT_DIRECTORY, Unit, drop_in, files_of, unit_file
+from aks_node_agent.engine.units import (
+    END_OF_RUN,
+    UNIT_DIRECTORY,
+    Unit,
+    drop_in,
+    files_of,
+    unit_file,
+)
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.phases.cluster import AZURE_DNS
 from aks_node_agent.phases.os.shared import AKS_DIRECTORY, conf_file, require_on_image
@@ -24,6 +31,8 @@ _HOSTS_TIMER = "aks-localdns-hosts-setup.timer"
 _EXPORTER = "localdns-exporter.socket"
 _DIRECTORY = f"{AKS_DIRECTORY}/localdns"
 _SHORTEST_REFRESH = 5
+# The image orders localdns before containerd, so the two can be queued together.
+_CONTAINERD = "unit:containerd.service"
 
 HOSTS_FILE = "/etc/localdns/hosts"
 
@@ -64,7 +73,12 @@ def local_dns(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
     yield from files
     if use_hosts:
         yield from _hosts_refresh(profile)
-    yield Unit(_UNIT, triggered_by=tuple(file.key for file in files), code=ExitCode.LOCALDNS)
+    yield Unit(
+        _UNIT,
+        triggered_by=tuple(file.key for file in files),
+        needed_by=_CONTAINERD,
+        code=ExitCode.LOCALDNS,
+    )
 
 
 def _corefiles(config: NodeConfig) -> tuple[bytes, bytes]:
@@ -115,7 +129,11 @@ def _hosts_refresh(profile: LocalDnsProfile) -> Iterator[PlanItem]:
         times = {"OnActiveSec": ["", "0"], **timer}
         yield drop_in(_HOSTS_TIMER, "10-refresh-interval.conf", {"Timer": times})
     yield Unit(
-        _HOSTS_TIMER, wait=False, triggered_by=files_of(_HOSTS_TIMER), on_failure=OnFailure.WARN
+        _HOSTS_TIMER,
+        wait=False,
+        triggered_by=files_of(_HOSTS_TIMER),
+        needed_by=_CONTAINERD,
+        on_failure=OnFailure.WARN,
     )
 
 
@@ -133,7 +151,13 @@ def localdns_exporter(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
     if facts.instance and facts.instance.nics and (addresses := facts.instance.nics[0].ipv4):
         listen = {"ListenStream": ["", f"{addresses[0]}:9353"]}
         yield drop_in(_EXPORTER, "10-listen-address.conf", {"Socket": listen})
-    yield Unit(_EXPORTER, wait=False, triggered_by=files_of(_EXPORTER), on_failure=OnFailure.WARN)
+    yield Unit(
+        _EXPORTER,
+        wait=False,
+        triggered_by=files_of(_EXPORTER),
+        needed_by=END_OF_RUN,
+        on_failure=OnFailure.WARN,
+    )
 
 
 def cluster_dns(config: NodeConfig) -> str:

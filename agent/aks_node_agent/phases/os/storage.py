@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model.kubelet import KubeletDisk
@@ -56,6 +57,8 @@ class _SwapUnit(Unit):
     """The swap unit's step, which also checks the size in /proc/swaps and reports a full disk."""
 
     kib: int
+
+    batched: ClassVar[bool] = False
 
     def diff(self, host: Host) -> Change | None:
         sizes = re.findall(r"/swapfile\s+file\s+(\d+)", host.files.text("/proc/swaps"))
@@ -122,6 +125,8 @@ def kubelet_disk(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
 
 
 class _KubeletDiskUnit(Unit):
+    batched: ClassVar[bool] = False
+
     def diff(self, host: Host) -> Change | None:
         change = super().diff(host)
         mounted = _KUBELET_DISK_MOUNT in host.files.text(_MOUNTS)
