@@ -128,7 +128,7 @@ def report_run(
                 reporter.write_result(marker)
                 history.keep_run(host, reporter.status)
             if outcome.store is Store.PROMOTE:
-                history.keep_timeline(host, reporter.status)
+                history.keep_timeline(host, reporter.status, lambda: reporter.boot_times)
                 records.UNFINISHED.remove(host)
         except OSError as error:
             cause = f"cannot write {platform.RESULT}: {error.strerror}"

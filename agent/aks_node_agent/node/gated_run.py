@@ -132,6 +132,7 @@ class GatedRun:
                     reporter.emit,
                     payload,
                     first_provisioning=lifecycle.is_first_provisioning(node),
+                    live=node.live,
                     tolerate_gpu_faults=tolerate,
                     spent=spent,
                     ungated=ungated,

@@ -64,7 +64,7 @@ def _plan(host: Host, trigger: Trigger, redact: Redactor) -> Preview:
     payload = chosen_payload(host, node, trigger.request, decide(node, trigger))
     payload = validated(host, node, payload, redact)
     host = host_for(host, payload.config)
-    plans = _phase_plans(host, payload, PHASES)
+    plans = _phase_plans(host, node, payload, PHASES)
     for text in (text for plan in plans for text in plan.warnings):
         host.warn(text)
     gated = node.forced != payload.digest and _may_have_pods(host, node)
@@ -117,7 +117,7 @@ def gate(
     a pod. With `may_wait`, a layout that needs busy slices is not refused.
     """
     host = host_for(host, payload.config)
-    plans = _phase_plans(host, payload, phases)
+    plans = _phase_plans(host, node, payload, phases)
     if not _may_have_pods(host, node):
         return Admission()
     found, busy = [], None
@@ -147,8 +147,10 @@ def _may_have_pods(host: Host, node: NodeState) -> bool:
     )
 
 
-def _phase_plans(host: Host, payload: StoredPayload, phases: Sequence[Phase]) -> list[PhasePlan]:
-    facts = Facts(host, payload.instance)
+def _phase_plans(
+    host: Host, node: NodeState, payload: StoredPayload, phases: Sequence[Phase]
+) -> list[PhasePlan]:
+    facts = Facts(host, payload.instance, unstarted=is_first_provisioning(node) and not node.live)
     return [phase.plan(payload.config, facts) for phase in phases]
 
 
