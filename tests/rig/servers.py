@@ -12,6 +12,8 @@ from tests.rig.archives import as_bytes
 
 
 class Handler(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True  # or a body may wait 40 ms for the headers' acknowledgement
+
     def reply(self, status, body=b"", content_type="application/octet-stream"):
         body = as_bytes(body)
         self.send_response(status)

@@ -50,7 +50,9 @@ class RunIfNeeded(Step):
     action: Callable[[Host], object]
     done: Callable[[Host], bool] = _always
     prepare: Callable[[Host], object] | None = None
-    """Optional work to prefetch for `action`, which must also succeed without it."""
+    """Optional local work to prefetch for `action`, which must also succeed without it."""
+
+    prefetch_is_local: ClassVar[bool] = True
 
     @property
     def key(self) -> str:

@@ -72,6 +72,8 @@ class Step(ABC):
     """False for steps that a preview skips, such as those that only wait or probe."""
     done_by_prefetch: ClassVar[bool] = False
     """If True, the step is skipped when its `prefetch` has succeeded."""
+    prefetch_is_local: ClassVar[bool] = False
+    """If True, `prefetch` needs no network, so it does not wait for the proxy and trust store."""
     needs_all: ClassVar[bool] = False
     """If True, every deferred step is done before this one."""
 

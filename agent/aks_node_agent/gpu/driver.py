@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from typing import ClassVar
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model.node import NodeConfig
@@ -97,6 +98,8 @@ class Driver(Step):
     """The version to install. Empty accepts any, so an agent upgrade never replaces the driver."""
     code: ExitCode = ExitCode.GPU_DRIVER_START
     retry: Retry = _INSTALL_RETRY
+
+    prefetch_is_local: ClassVar[bool] = True
 
     @property
     def key(self) -> str:

@@ -67,7 +67,10 @@ def _is_in_early_stage(status: str) -> bool:
 
 
 class Run:
-    """With `tolerate_gpu_faults`, the run goes on after a GPU phase fails, and the node joins."""
+    """With `tolerate_gpu_faults`, the run goes on after a GPU phase fails, and the node joins.
+
+    The `plans` that the gate has built say what to prefetch. A phase is planned anew in its turn.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,9 @@ class Run:
         spent: float,
         ungated: Collection[str],
         phases: Sequence[Phase] = PHASES,
+        plans: Sequence[PhasePlan] = (),
     ) -> None:
+        self._gate_plans = plans
         self._phases = phases
         self._emit = emit
         self._payload = payload
@@ -104,6 +109,7 @@ class Run:
         gpu_fault = None
         # Asked first: a driver that appears during the run may come too late for phase `mig`.
         awaits_driver = intent.awaits_operator(self._payload.config, self._facts())
+        self._prefetch(local=True)
         for phase in self._phases:
             try:
                 self._converge(phase)
@@ -136,8 +142,12 @@ class Run:
             raise
         self._show_gpus_after(phase)
         if phase is OS:  # downloads need its proxy and trust store
-            facts, config = self._facts(), self._payload.config
-            steps = [step for later in PHASES[1:] for step in later.plan(config, facts).steps]
+            self._prefetch(local=False)
+
+    def _prefetch(self, *, local: bool) -> None:
+        if OS in self._phases:
+            later = (step for plan in self._gate_plans[1:] for step in plan.steps)
+            steps = [step for step in later if step.prefetch_is_local == local]
             self._engine.prefetcher.start(self._engine.host, steps)
 
     def _show_gpus_after(self, phase: Phase) -> None:

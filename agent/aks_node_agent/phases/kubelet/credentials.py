@@ -232,7 +232,10 @@ def _has_certificate_for(host: Host, hostname: str) -> bool:
     ):
         return False
     check = ("openssl", "x509", "-noout", "-checkhost", hostname)
-    return "does match" in host.run(*check, stdin=certificate, check=False).stdout
+    # openssl would spend most of its time loading the trust store, which this check does not use.
+    no_trust = {"SSL_CERT_FILE": "/dev/null"}
+    result = host.run(*check, stdin=certificate, check=False, environment=no_trust)
+    return "does match" in result.stdout
 
 
 def _new_pair(host: Host, hostname: str) -> str:
@@ -247,7 +250,7 @@ def _spare_pair(host: Host, hostname: str) -> str:
 
 
 def _make_spare_pair(host: Host, hostname: str) -> None:
-    """Generate the key pair in advance: that is slow, and can run while containerd starts."""
+    """Generate the key pair in advance: that is slow, and can run beside the earlier phases."""
     if not host.files.exists(SERVING_KEY):
         host.files.write(_spare_pair(host, hostname), _new_pair(host, hostname), 0o600)
 
