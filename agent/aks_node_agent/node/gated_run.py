@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from aks_node_agent.config.failure import Failure, NeedsForce, as_failure
 from aks_node_agent.engine.events import RunStarted
+from aks_node_agent.engine.step import PhasePlan
 from aks_node_agent.host import records
 from aks_node_agent.mig.model import GpuInUse
 from aks_node_agent.node import agentbaker, lifecycle, payloads, reboot
@@ -79,7 +80,8 @@ class GatedRun:
                     return self._make_room(node, payload, found.blocker)
         except Failure as failure:
             return Attempt(Ending.REFUSED, failure, payload)
-        return self.past_gate(node, payload, kind, self._reporter.seconds, found.ungated)
+        spent = self._reporter.seconds
+        return self.past_gate(node, payload, kind, spent, found.ungated, found.plans)
 
     def _make_room(self, node: NodeState, payload: StoredPayload, blocker: GpuInUse) -> Attempt:
         """Evict what the policy allows, change the GPUs that are free, and wait for the others."""
@@ -116,6 +118,7 @@ class GatedRun:
         kind: Kind,
         spent: float,
         ungated: Collection[str] = (),
+        plans: Sequence[PhasePlan] = (),
     ) -> Attempt:
         host, reporter = self._host, self._reporter
         self._held.texts[:0] = payload.warnings
@@ -137,6 +140,7 @@ class GatedRun:
                     spent=spent,
                     ungated=ungated,
                     phases=kind.phases,
+                    plans=plans,
                 )
                 return self._with_health(node, run.converge(), payload, kind)
         except Failure as failure:

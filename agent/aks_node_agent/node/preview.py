@@ -100,6 +100,7 @@ class Admission:
     needs_cordon: bool = False
     blocker: GpuInUse | None = None
     """The busy slices that the change has to wait for."""
+    plans: Sequence[PhasePlan] = ()
 
 
 def gate(
@@ -119,7 +120,7 @@ def gate(
     host = host_for(host, payload.config)
     plans = _phase_plans(host, node, payload, phases)
     if not _may_have_pods(host, node):
-        return Admission()
+        return Admission(plans=plans)
     found, busy = [], None
     with pooled(host) as host:
         for phase, key, it in _compare(host, plans):
@@ -132,7 +133,8 @@ def gate(
     if losses := [it.disruption for _, it in guarded if isinstance(it, Change) and it.disruption]:
         raise NeedsForce(losses)
     needs_cordon = any(isinstance(it, Change) and it.needs_cordon for _, _, it in found)
-    return Admission({key for key, it in guarded if isinstance(it, Failure)}, needs_cordon, busy)
+    ungated = {key for key, it in guarded if isinstance(it, Failure)}
+    return Admission(ungated, needs_cordon, busy, plans)
 
 
 def _may_have_pods(host: Host, node: NodeState) -> bool:
