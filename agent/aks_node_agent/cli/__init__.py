@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -26,6 +27,7 @@ COMMANDS = {
     **dict.fromkeys(("start-afresh", "rebuild-partitions", "warn-of-removal"), "service"),
 }
 INTERRUPTED = 130
+_PARTITIONING = (["mig", "apply"], ["mig", "clear"])
 _PROVISIONING = ("apply", "provision", "enter")
 # `enter` loads them itself, to give a result even on bad ones.
 _WITHOUT_SETTINGS = ("new-payload", "validate", "convert", "schema", "render", "enter")
@@ -47,10 +49,21 @@ class LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[:2] in _PARTITIONING and not (ctx.resilient_parsing or {*_HELP} & {*args}):
+            _start_nvml(ctx)
         name, command, rest = super().resolve_command(ctx, args)
         if ctx.obj is None and not ctx.resilient_parsing and name not in _WITHOUT_SETTINGS:
             ctx.obj = _this_machine(only_for_help=bool({*_HELP} & {*rest}))
         return name, command, rest
+
+
+def _start_nvml(ctx: click.Context) -> None:
+    """Start the NVML child now, so that its imports run beside those of the command."""
+    from aks_node_agent.gpu.nvml.client import pooled
+
+    host: Any = ctx.obj or _this_machine(only_for_help=False)
+    ctx.obj = ctx.with_resource(pooled(host))
+    ctx.obj.nvml_pool.start(host)
 
 
 def _this_machine(*, only_for_help: bool) -> object:
