@@ -38,6 +38,7 @@ def instant(rounds=15):
     for name, key, at_most in (
         (f"To kubelet's start, beside the release `{RELEASE}`", "kubelet", 0.6),
         ("To the verdict", "verdict", 0.4),
+        ("To the first phase: imports, IMDS and validation", "phases", None),
     ):
         yield Figure(name, "s", column(ours, key), column(released, key), at_most)
 
@@ -55,7 +56,7 @@ def with_waits(rounds=3):
 
 def _at_once(source):
     with fake_node(on_disk=True) as node:
-        return _provision(node, source, {}, time.perf_counter)
+        return _provision(node, source, {}, time.monotonic)
 
 
 def _slowly(gpus):
@@ -81,6 +82,7 @@ def _provision(node, source, changes, now):
         node.joinable.start_kubelet()
 
     machine.units["kubelet.service"].on_start = start_kubelet
+    machine.units[waits.BOOTSTRAP].on_start = node.joinable.issue_certificate
     with scratch() as memory, _serving_programs(machine, str(memory / "programs")) as address:
         # As on a node, a write to /run waits for no disk.
         machine.files.path("/run").symlink_to(shutil.move(machine.files.path("/run"), memory))
@@ -98,9 +100,10 @@ def _provision(node, source, changes, now):
         began = now()
         done = subprocess.run([*command, "--provision-config", payload], capture_output=True)
         ended = now()
-    if done.returncode or node.status.state != "ready" or node.status.warnings:
-        raise RigError(f"{source} has not provisioned the node:\n{done.stderr.decode()}")
-    return {"kubelet": kubelet_starts[0] - began, "verdict": ended - began}
+        if done.returncode or node.status.state != "ready" or node.status.warnings:
+            raise RigError(f"{source} has not provisioned the node:\n{done.stderr.decode()}")
+        phases = node.status.phases[0].started - began  # Both are on the monotonic clock.
+    return {"phases": phases, "kubelet": kubelet_starts[0] - began, "verdict": ended - began}
 
 
 @contextmanager

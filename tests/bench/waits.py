@@ -30,7 +30,7 @@ class Waits:
         machine.programs |= {"systemctl": self._queue_starts, "ctr": self._install_slowly}
 
     def now(self):
-        return time.perf_counter() + self._skipped
+        return time.monotonic() + self._skipped
 
     def slow_download(self, content):
         def respond(request):
