@@ -11,7 +11,7 @@ import pytest
 from aks_node_agent.gpu.nvml.client import Nvml, NvmlPool
 from aks_node_agent.gpu.nvml.errors import NvmlError
 from aks_node_agent.host.facts import Facts
-from aks_node_agent.phases.kubelet.credentials import SERVING_KEY
+from aks_node_agent.phases.kubelet.serving import SERVING_KEY
 from tests.rig.payloads import DEMO
 from tests.support import aks_image
 from tests.support.fakes.systemd import started_by

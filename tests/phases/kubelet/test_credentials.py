@@ -6,11 +6,8 @@ import yaml
 
 from aks_node_agent.config.secret import encode_base64
 from aks_node_agent.phases.kubelet.azure import AZURE_JSON
-from aks_node_agent.phases.kubelet.credentials import (
-    BOOTSTRAP_KUBECONFIG,
-    SERVING_CERTIFICATE,
-    SERVING_KEY,
-)
+from aks_node_agent.phases.kubelet.credentials import BOOTSTRAP_KUBECONFIG
+from aks_node_agent.phases.kubelet.serving import SERVING_CERTIFICATE, SERVING_KEY
 from tests.rig.archives import tar
 from tests.support.payloads import TOKEN
 
@@ -69,6 +66,21 @@ def test_only_root_reads_a_secret(machine, joinable):
     path = "/var/lib/kubelet/bootstrap-kubeconfig"
     assert yaml.safe_load(machine.files.text(path))["users"][0]["user"] == {"token": TOKEN}
     assert {machine.files.mode(each) for each in (path, AZURE_JSON, SERVING_KEY)} == {0o600}
+
+
+def test_the_serving_key_is_rsa_only_where_the_cipher_suites_call_for_it(machine, joinable):
+    def kind_with(*suites):
+        flags = {"--tls-cipher-suites": ",".join(suites)} if suites else {}
+        joinable.converge({"kubelet_config": {"kubelet_flags": flags}}, phases="kubelet")
+        shown = machine.host.run("openssl", "pkey", "-noout", "-text", stdin=key()).stdout
+        return "rsa" if "modulus" in shown else "ec"
+
+    def key():
+        return machine.files.text(SERVING_KEY)
+
+    rsa, ecdsa = (f"TLS_ECDHE_{kind}_WITH_AES_128_GCM_SHA256" for kind in ("RSA", "ECDSA"))
+    assert [kind_with(), kind_with(rsa, ecdsa), kind_with(rsa)] == ["ec", "ec", "rsa"]
+    assert kind_with() == "rsa"  # A key that works is never replaced.
 
 
 def test_the_serving_certificate_lasts_until_the_host_name_changes(machine, joinable):

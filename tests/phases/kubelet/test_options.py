@@ -7,7 +7,7 @@ import pytest
 from aks_node_agent.config.secret import Base64, encode_base64
 from aks_node_agent.host.imds import Nic
 from aks_node_agent.payload.kubelet.stated import CONFIG_FILE, RETIRED_FLAGS
-from aks_node_agent.phases.kubelet.credentials import SERVING_CERTIFICATE, SERVING_KEY
+from aks_node_agent.phases.kubelet.serving import SERVING_CERTIFICATE, SERVING_KEY
 from tests.phases.kubelet.support import COMMAND, flags_of, with_flags
 
 SECURE = {

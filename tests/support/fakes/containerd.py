@@ -45,7 +45,7 @@ _remembered = cache(lambda argv, stdin: run_process(Command(argv, timeout=60, st
 
 @image
 def openssl_with_one_key(machine):
-    """The real openssl, run once for each question that names no file: a key takes up to 1 s."""
+    """The real openssl, run once for each question that names no file: an RSA key is slow."""
     machine.programs["openssl"] = lambda _, it: (
         _remembered(it.argv, it.stdin) if it.argv[1] in ("req", "x509") else run_process(it)
     )

@@ -13,10 +13,10 @@ from aks_node_agent.phases.kubelet.credentials import (
     credential_steps,
     secure_bootstrap_client,
     secure_bootstrap_steps,
-    serving_certificate_steps,
 )
 from aks_node_agent.phases.kubelet.options import options_for
 from aks_node_agent.phases.kubelet.service import service_steps
+from aks_node_agent.phases.kubelet.serving import serving_certificate_steps
 
 
 def steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:

@@ -1,4 +1,4 @@
-"""kubelet's TLS material: the cluster's CA, its first credential and its serving certificate.
+"""kubelet's TLS material as a client: the cluster's CA and its first credential.
 
 In secure TLS bootstrap, the image's client trades the VM's attested identity for a kubeconfig.
 """
@@ -12,17 +12,15 @@ from aks_node_agent.config.model.cluster import BootstrappingAuthMethod
 from aks_node_agent.config.model.node import LONGEST_CSE_TIMEOUT, NodeConfig
 from aks_node_agent.config.pem import PRIVATE_KEY
 from aks_node_agent.config.text import duration_seconds, join_port
-from aks_node_agent.engine.actions import Probe, RunIfNeeded
+from aks_node_agent.engine.actions import Probe
 from aks_node_agent.engine.artifacts import Artifact
 from aks_node_agent.engine.files import File
 from aks_node_agent.engine.step import OnFailure, PlanItem
 from aks_node_agent.engine.units import command_line, drop_in, environment_file, unit_file
-from aks_node_agent.host import records
 from aks_node_agent.host.facts import Facts
 from aks_node_agent.host.kubernetes import KUBECONFIG
 from aks_node_agent.host.machine import Host
 from aks_node_agent.host.systemd import KUBELET_UNIT
-from aks_node_agent.payload.kubelet.stated import rotation_is_asked_for
 from aks_node_agent.phases import cluster
 from aks_node_agent.phases.kubelet.azure import AZURE_JSON
 from aks_node_agent.phases.pem_files import content_for
@@ -46,10 +44,6 @@ _CLIENT_TIMEOUTS = {
     "get_credential": 360,
 }
 _CLIENT_SPARE_SECONDS = 30
-
-SERVING_CERTIFICATE = f"{CERTIFICATES}/kubeletserver.crt"
-SERVING_KEY = f"{CERTIFICATES}/kubeletserver.key"
-_NO_ROTATION_TAG = "aks-disable-kubelet-serving-certificate-rotation"
 
 
 def credential_steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
@@ -207,59 +201,3 @@ def _client_unit() -> File:
         },
     }
     return unit_file(SECURE_BOOTSTRAP_UNIT, sections)
-
-
-def serving_certificate_steps(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
-    if not serving_is_rotated(config, facts):
-        yield RunIfNeeded(
-            "serving-certificate",
-            f"make {SERVING_CERTIFICATE}",
-            lambda host: _self_sign(host, facts.hostname),
-            lambda host: _has_certificate_for(host, facts.hostname),
-            prepare=lambda host: _make_spare_pair(host, facts.hostname),
-            code=ExitCode.KUBELET_START,
-        )
-
-
-def serving_is_rotated(config: NodeConfig, facts: Facts) -> bool:
-    opted_out = facts.instance is not None and facts.instance.tag_is_true(_NO_ROTATION_TAG)
-    return rotation_is_asked_for(config) and not opted_out
-
-
-def _has_certificate_for(host: Host, hostname: str) -> bool:
-    if not (
-        host.files.exists(SERVING_KEY) and (certificate := host.files.text(SERVING_CERTIFICATE))
-    ):
-        return False
-    check = ("openssl", "x509", "-noout", "-checkhost", hostname)
-    # openssl would spend most of its time loading the trust store, which this check does not use.
-    no_trust = {"SSL_CERT_FILE": "/dev/null"}
-    result = host.run(*check, stdin=certificate, check=False, environment=no_trust)
-    return "does match" in result.stdout
-
-
-def _new_pair(host: Host, hostname: str) -> str:
-    """Return a new key followed by its self-signed certificate, as PEM."""
-    request = ("req", "-x509", "-days", "7300", "-newkey", "rsa:2048", "-nodes", "-keyout", "-")
-    names = ("-subj", f"/CN={hostname}", "-addext", f"subjectAltName=DNS:{hostname}")
-    return host.run("openssl", *request, *names).stdout
-
-
-def _spare_pair(host: Host, hostname: str) -> str:
-    return (records.SPARE_SERVING_KEYS / f"{hostname}.pem").path(host)
-
-
-def _make_spare_pair(host: Host, hostname: str) -> None:
-    """Generate the key pair in advance: that is slow, and can run beside the earlier phases."""
-    if not host.files.exists(SERVING_KEY):
-        host.files.write(_spare_pair(host, hostname), _new_pair(host, hostname), 0o600)
-
-
-def _self_sign(host: Host, hostname: str) -> None:
-    pair = host.files.text(_spare_pair(host, hostname)) or _new_pair(host, hostname)
-    key, heading, certificate = pair.partition("-----BEGIN CERTIFICATE-----")
-    # First, so that a kill cannot leave the old certificate beside the new key.
-    host.files.remove(SERVING_CERTIFICATE)
-    host.files.write(SERVING_KEY, key, 0o600)
-    host.files.remove(_spare_pair(host, hostname))
-    host.files.write(SERVING_CERTIFICATE, heading + certificate)

@@ -25,12 +25,14 @@ from aks_node_agent.phases.containerd.settings import slice_of_daemons, uses_sys
 from aks_node_agent.phases.kubelet.credentials import (
     BOOTSTRAP_KUBECONFIG,
     CLUSTER_CA,
-    SERVING_CERTIFICATE,
-    SERVING_KEY,
     bootstrap_token,
-    serving_is_rotated,
 )
 from aks_node_agent.phases.kubelet.dns import add_dns_defaults
+from aks_node_agent.phases.kubelet.serving import (
+    SERVING_CERTIFICATE,
+    SERVING_KEY,
+    serving_is_rotated,
+)
 from aks_node_agent.phases.os.localdns import localdns_labels
 
 DEFAULTS_NOTICE = "# For tools to read. kubelet's command is in `systemctl cat kubelet`.\n"
