@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from aks_node_agent.engine.prefetch import Prefetcher
 from aks_node_agent.gpu.allocations import CHECKPOINT
 from aks_node_agent.node.reboot import reboot
 from tests.rig.payloads import DEMO
+from tests.support import aks_image
 from tests.support.nvidia import plug_gpus
 
 MIXED = {
@@ -123,6 +125,21 @@ def test_other_cards_after_a_deallocation_get_one_reboot_of_their_own(a100, nvml
         a100.reboot()
         assert a100.run("rebuild-partitions").code == 194
     assert len(a100.machine.ran("systemctl", "reboot")) == 1
+
+
+def test_a_download_that_was_deferred_is_installed_before_the_reboot(a100, monkeypatch):
+    monkeypatch.setattr(Prefetcher, "is_at_work", lambda _self, _step: True)
+    status = a100.start()
+    assert status.state == "reboot-pending"
+    assert "install kubelet" not in str(status.phases[2].steps)
+    assert a100.files.exists("/opt/bin/kubelet")
+
+
+def test_a_credential_from_an_early_bootstrap_does_not_make_the_node_look_joined(h100):
+    aks_image.add_aks_units(h100.machine)
+    h100.machine.units["secure-tls-bootstrap.service"].on_start = h100.joinable.issue_certificate
+    assert h100.apply({**aks_image.PAYLOAD, **DEMO}).code == 0
+    assert (h100.status.state, h100.status.warnings) == ("ready", [])
 
 
 def test_a_refused_token_is_found_before_the_reboot(a100):
