@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from typing import ClassVar
 
 from aks_node_agent.config.failure import ExitCode, Failure
 from aks_node_agent.config.model.node import NodeConfig
@@ -98,6 +99,8 @@ class Driver(Step):
     code: ExitCode = ExitCode.GPU_DRIVER_START
     retry: Retry = _INSTALL_RETRY
 
+    prefetch_is_local: ClassVar[bool] = True
+
     @property
     def key(self) -> str:
         return DRIVER_KEY
@@ -183,8 +186,8 @@ def driver_disruption(host: Host, fate: str) -> str:
 def stop_clients(host: Host) -> None:
     """Stop the units that use the driver, so it can be unloaded. Their own steps restart them."""
     systemd = Systemd(host)
-    for unit in _CLIENT_UNITS:
-        if not systemd.state(unit).stays_stopped:
+    for unit, state in systemd.states(*_CLIENT_UNITS).items():
+        if not state.stays_stopped:
             systemd.job("stop", unit)
 
 

@@ -64,7 +64,7 @@ def _plan(host: Host, trigger: Trigger, redact: Redactor) -> Preview:
     payload = chosen_payload(host, node, trigger.request, decide(node, trigger))
     payload = validated(host, node, payload, redact)
     host = host_for(host, payload.config)
-    plans = _phase_plans(host, payload, PHASES)
+    plans = _phase_plans(host, node, payload, PHASES)
     for text in (text for plan in plans for text in plan.warnings):
         host.warn(text)
     gated = node.forced != payload.digest and _may_have_pods(host, node)
@@ -100,6 +100,7 @@ class Admission:
     needs_cordon: bool = False
     blocker: GpuInUse | None = None
     """The busy slices that the change has to wait for."""
+    plans: Sequence[PhasePlan] = ()
 
 
 def gate(
@@ -117,9 +118,9 @@ def gate(
     a pod. With `may_wait`, a layout that needs busy slices is not refused.
     """
     host = host_for(host, payload.config)
-    plans = _phase_plans(host, payload, phases)
+    plans = _phase_plans(host, node, payload, phases)
     if not _may_have_pods(host, node):
-        return Admission()
+        return Admission(plans=plans)
     found, busy = [], None
     with pooled(host) as host:
         for phase, key, it in _compare(host, plans):
@@ -132,7 +133,8 @@ def gate(
     if losses := [it.disruption for _, it in guarded if isinstance(it, Change) and it.disruption]:
         raise NeedsForce(losses)
     needs_cordon = any(isinstance(it, Change) and it.needs_cordon for _, _, it in found)
-    return Admission({key for key, it in guarded if isinstance(it, Failure)}, needs_cordon, busy)
+    ungated = {key for key, it in guarded if isinstance(it, Failure)}
+    return Admission(ungated, needs_cordon, busy, plans)
 
 
 def _may_have_pods(host: Host, node: NodeState) -> bool:
@@ -147,8 +149,10 @@ def _may_have_pods(host: Host, node: NodeState) -> bool:
     )
 
 
-def _phase_plans(host: Host, payload: StoredPayload, phases: Sequence[Phase]) -> list[PhasePlan]:
-    facts = Facts(host, payload.instance)
+def _phase_plans(
+    host: Host, node: NodeState, payload: StoredPayload, phases: Sequence[Phase]
+) -> list[PhasePlan]:
+    facts = Facts(host, payload.instance, unstarted=is_first_provisioning(node) and not node.live)
     return [phase.plan(payload.config, facts) for phase in phases]
 
 

@@ -40,7 +40,7 @@ def platform_roots(config: NodeConfig, facts: Facts) -> Iterator[PlanItem]:
 
     yield RunOnce(
         "platform-roots",
-        f"run {_SCRIPT}, unless the platform has",
+        f"run {_SCRIPT}, unless the extension's command has already run it",
         run,
         (vm_id(facts), location, depot),
         code=ExitCode.UPDATE_CA_CERTIFICATES,
