@@ -87,13 +87,17 @@ def test_sigterm_leaves_no_verdict_and_keeps_the_candidate(daemon):
 @needs_root
 def test_apply_returns_at_once_and_ends_with_a_signal(daemon, bus, tmp_path):
     def apply(payload):
-        return bus.busctl("call", NAME, PATH, NAME, "Apply", "sa{sv}", json.dumps(payload), "0")
+        options = ("2", "when_busy", "s", "wait", "timeout", "u", "60")
+        return bus.busctl(
+            "call", NAME, PATH, NAME, "Apply", "sa{sv}", json.dumps(payload), *options
+        )
 
     bus.start()
     daemon.path("hold").touch()
     daemon.start()
     with monitoring(bus, tmp_path / "signals") as signals:
-        assert f"{NAME}.Error.InvalidArgs" in bus.gdbus("Apply", "''", "{'force': <1>}").stderr
+        for options in ("{'force': <1>}", "{'when_busy': <'kill'>}"):
+            assert f"{NAME}.Error.InvalidArgs" in bus.gdbus("Apply", "''", options).stderr
         assert json.loads(apply(daemon.payload).stdout)["data"] == [1]
         assert f"{NAME}.Error.Busy" in bus.gdbus("Apply", "''", "{}").stderr
         daemon.path("hold").unlink()
