@@ -12,6 +12,7 @@ from aks_node_agent.engine.converge import Engine
 from aks_node_agent.engine.events import Warned
 from aks_node_agent.engine.files import File
 from aks_node_agent.engine.ledger import Ledger, undo
+from aks_node_agent.engine.retry import ONCE
 from aks_node_agent.engine.step import OnFailure, PhasePlan
 from aks_node_agent.engine.units import END_OF_RUN, Unit
 from aks_node_agent.host.commands import CommandResult
@@ -83,6 +84,13 @@ def test_a_restart_that_is_refused_is_not_taken_for_done_and_stops_the_next(mach
     with pytest.raises(Failure, match=r"a\.service failed to restart: refused"):
         machine.converge(File("/a", ""), File("/b", ""), FIRST, SECOND)
     assert not machine.ran("systemctl", "restart", "b.service")
+
+
+def test_a_silent_units_failure_quotes_systemctl_without_its_notices(machine, units):
+    said = "Created symlink /etc/b.service → /lib/b.service.\nJob for b.service failed.\n"
+    intercept(machine, lambda argv: started_by(argv) and CommandResult(1, "", said))
+    with pytest.raises(Failure, match=r"failed to start: Job for b\.service failed\.$"):
+        machine.converge(replace(SECOND, retry=ONCE))
 
 
 def test_a_call_that_hangs_is_blamed_on_the_unit_that_is_not_up(machine, units):

@@ -5,6 +5,7 @@ caller may not read it, reading it returns no lines.
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,7 @@ _PROPERTIES = (
 _JOB_SECONDS = 120
 _SECONDS_TO_SETTLE = 30
 _OUTPUT_LINES = 2000
+_LINK_NOTICE = re.compile(r"^Created symlink .*\n", re.MULTILINE)
 
 AGENT_LOG_MATCH = "SYSLOG_IDENTIFIER=aks-node-agent"
 """The journalctl match for the agent's log, including `apply` and `provision` outside the unit."""
@@ -150,7 +152,8 @@ class Systemd:
         options = ["--no-reload"] * verb.startswith("enable") + ["--no-block"] * (not wait)
         command = "systemctl", *verb.split(), *options, *units
         result = self.host.run(*command, timeout=timeout, check=False)
-        return "" if result.ok else result.error_text or "it said nothing"
+        errors = replace(result, stderr=_LINK_NOTICE.sub("", result.stderr))
+        return "" if result.ok else errors.error_text or "it said nothing"
 
     def failure(self, unit: str, what: str, if_silent: str = "it said nothing") -> Failure:
         """Return a transient failure that quotes the unit's last message and carries its log."""
