@@ -210,3 +210,20 @@ def test_the_version_is_in_the_status_and_on_the_node(agent):
     annotations = agent.api.nodes["aks-node-0"]["metadata"]["annotations"]
     assert annotations["aks-node-agent/version"] == __version__
     assert agent.run("status", "--json").json["version"] == __version__
+
+
+def test_a_unit_that_a_run_has_restarted_does_not_count_its_earlier_crashes(agent):
+    agent.deliver()
+    agent.start()
+    agent.machine.units["kubelet.service"].restarts = 2
+    assert agent.apply({"kubelet_config": {"kubelet_flags": {"--max-pods": "50"}}}).code == 0
+    agent.daemon.fault_suspected()
+    assert agent.wake().state == "ready"
+
+
+def test_nor_does_a_device_plugin_that_a_change_of_layout_has_restarted(watched):
+    watched.units[DEVICE_PLUGIN].restarts = 2
+    watched.nvml.empty()
+    assert watched.agent.run("apply").code == 0
+    watched.agent.daemon.fault_suspected()
+    assert watched.agent.wake().state == "ready"

@@ -38,7 +38,7 @@ class UnitBatch:
         except (Failure, OSError):
             return  # Each step meets this again, and has retries for it.
         # All or none, which keeps their order.
-        if all(state.load == "loaded" and state.active != "failed" for state in states.values()):
+        if all(state.load == "loaded" and not state.needs_reset for state in states.values()):
             self._verbs = {it: _verbs(it, states[it.name], it.key in pending) for it in steps}
 
     @property

@@ -218,8 +218,7 @@ class Unit(_UnitStep):
     def _do(self, systemd: Systemd, verbs: list[str], before: UnitState) -> None:
         if not before.exists:
             raise Failure(f"{self.name} is not installed", hint="Add it to the image.")
-        if before.active == "failed":
-            # systemd refuses to start a unit that has hit its start limit.
+        if before.needs_reset and {"start", "restart"} & {*verbs}:
             systemd.reset_failed(self.name)
         for verb in verbs:
             if verb in ("enable", "unmask"):

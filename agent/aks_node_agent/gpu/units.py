@@ -76,7 +76,7 @@ class PausedServices:
         failed = [unit for unit, state in states.items() if state.active == "failed"]
         failed = [unit for unit in failed if systemd.enablement(unit) == "enabled"]
         self._save_pending([*running, *failed, *self._units])
-        for unit in failed:
+        for unit in (*failed, *(unit for unit in running if states[unit].needs_reset)):
             systemd.reset_failed(unit)
         for unit in reversed(running):
             self._host.progress(f"stopping {unit}")

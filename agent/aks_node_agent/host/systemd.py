@@ -43,6 +43,17 @@ class UnitState:
     """True for a unit in a crash loop, which is `active` for most of the time."""
     remembered_enablement: str = ""
     """For a unit that is in systemd's memory, this follows the disk only at a reload."""
+    restarts: int = 0
+    """systemd's own, since the unit was last stopped or reset."""
+
+    @property
+    def needs_reset(self) -> bool:
+        """True if a start should follow `reset-failed`.
+
+        systemd refuses to start a unit that has hit its start limit. And a restart that comes
+        between two crashes keeps their count, so that the repaired unit would seem to loop.
+        """
+        return self.active == "failed" or self.restarts > 0
 
     @property
     def exists(self) -> bool:
@@ -86,7 +97,8 @@ class Systemd:
 
     def _state_from(self, shown: dict[str, str]) -> UnitState:
         age = self.host.clock.now() - int(shown.get("ExecMainStartTimestampMonotonic", 0)) / 1e6
-        looping = int(shown.get("NRestarts", 0)) > 1 and age < _SECONDS_TO_SETTLE
+        restarts = int(shown.get("NRestarts", 0))
+        looping = restarts > 1 and age < _SECONDS_TO_SETTLE
         return UnitState(
             shown["LoadState"],
             shown["ActiveState"],
@@ -94,6 +106,7 @@ class Systemd:
             bool(shown.get("Job")),
             looping and shown["ActiveState"] != "inactive",
             shown.get("UnitFileState", ""),
+            restarts,
         )
 
     def properties(self, unit: str, names: str) -> dict[str, str]:

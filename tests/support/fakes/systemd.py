@@ -131,6 +131,8 @@ def _job(machine, verb, name, blocking):
     assert verb in ("start", "restart", "try-restart", "reload", "stop", "reset-failed"), verb
     if verb in ("start", "restart", "stop"):
         unit.queued = False
+    if verb == "reset-failed":  # A restart that comes between two crashes keeps the count.
+        unit.restarts = 0
     if verb == "stop" or (verb == "reset-failed" and unit.active == "failed"):
         unit.active, unit.loaded = "inactive", None
     elif verb in (("restart", "try-restart") if unit.active == "active" else ("start", "restart")):
