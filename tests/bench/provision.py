@@ -37,7 +37,7 @@ def instant(rounds=15):
         ours, released = alternate(rounds, *(partial(_at_once, source) for source in sources))
     for name, key, at_most in (
         (f"To kubelet's start, beside the release `{RELEASE}`", "kubelet", 0.6),
-        ("To the verdict", "verdict", 0.4),
+        ("To the result", "verdict", 0.4),
         ("To the first phase: imports, IMDS and validation", "phases", None),
     ):
         yield Figure(name, "s", column(ours, key), column(released, key), at_most)
@@ -48,7 +48,7 @@ def with_waits(rounds=3):
     to_fabric = seconds[waits.LOCALDNS] + waits.DRIVER + seconds[waits.FABRIC]
     chain = max(waits.DOWNLOAD, seconds[waits.BOOTSTRAP])
     gpus, plain = alternate(rounds, partial(_slowly, gpus=8), partial(_slowly, gpus=0))
-    name = "8 GPUs, to the verdict, beside localdns, then the driver, then the fabric"
+    name = "8 GPUs, to the result, beside localdns, then the driver, then the fabric"
     yield Figure(name, "s", column(gpus, "verdict"), [to_fabric], 1.05)
     name = "No GPU, beside the download or the secure bootstrap"
     yield Figure(name, "s", column(plain, "verdict"), [chain])
