@@ -13,6 +13,7 @@ from tests.bench.figures import Figure, alternate, column, peak_mebibytes
 from tests.rig.support import RigError
 
 _SYSCTLS = [each.name for each in fields(SysctlConfig) if each.type == int | None]
+_SYSCTLS.remove("fs_nr_open")  # Validation refuses a low value.
 
 
 def payload(rounds=5):
