@@ -6,6 +6,7 @@ import subprocess
 from collections import deque
 from pathlib import Path
 
+from aks_node_agent.daemon.loop import trim_heap
 from tests import nvml_sim
 from tests.bench.fake_node import fake_node
 from tests.bench.figures import Figure
@@ -69,6 +70,7 @@ def _cpu_seconds():
 
 
 def _held():
+    trim_heap()  # As the daemon does after each check.
     resident = re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())
     handles = sum(len(list(Path("/proc/self", kind).iterdir())) for kind in ("fd", "task"))
     return int(resident[1]) / 1024, handles

@@ -90,7 +90,7 @@ class Daemon:
         """Do what is due, and sleep until there may be more."""
         self._wake.clear()
         if self.work() and self._last[1] is not Next.POLL:
-            _trim_heap()
+            trim_heap()
         self.label.keep_watch()
         service.feed_watchdog()
         self._wake.wait(self.pause())
@@ -295,7 +295,7 @@ def _watch_status(host: Host, listener: Callable[[Status], None]) -> None:
     Thread(target=listen, name="status", daemon=True).start()
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """Return a run's memory to the kernel, since the daemon then idles for the life of the node."""
     gc.collect()
     # glibc keeps what is freed, in an arena for each thread that has made a request.
