@@ -48,7 +48,7 @@ def pip_install(tmp_path_factory):
 def published(rig):
     """What kubeadm would add to the rig's cluster. The admin's own address is on loopback."""
     cluster = rig.cluster
-    cluster.wait_until_up()
+    cluster.reset()
     entry = {
         "server": f"https://{network.API_SERVER_NAME}",
         "certificate-authority-data": b64(cluster.ca_pem),
