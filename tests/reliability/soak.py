@@ -125,8 +125,11 @@ def _finish(node, stage):
     if stage == "health fault":
         wait_until(lambda: node.gpus.layouts() == [["3g.40gb"] * 2] * 2, "the repair", 300, 2)
     node.wait("ready", timeout=300)
-    node.wait_for_layout(_NEW_LAYOUT)
+    # Until this boot's kubelet has reported, the Node has the offer and the answer of the last one.
+    node.wait_until_ready()
     node.wait_until_offered({"3g.40gb": 4})
+    node.wait_for_layout(_NEW_LAYOUT)
+    wait_until(lambda: "is pending" not in str(node.wait()["warnings"]), "the label's answer")
 
 
 def _moments(node, stage, reference, chance, count):
